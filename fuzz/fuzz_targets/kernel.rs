@@ -3,11 +3,17 @@
 #![no_main]
 #![allow(dead_code, reason = "only the parsers of the included files are used here")]
 
+#[path = "../../lb-userspace/src/sys"]
+mod sys {
+    pub mod netlink;
+}
+
 #[path = "../../lb-userspace/src/host"]
 mod host {
     mod connections;
-    pub mod netlink;
     mod view;
+
+    use crate::sys::netlink;
 
     pub fn read(bytes: &[u8]) {
         assert!(netlink::messages(bytes).map(|message| message.payload().len()).sum::<usize>() <= bytes.len());

@@ -15,3 +15,4 @@ pub mod plan;
 pub mod pools;
 pub mod serve;
 pub mod source;
+mod sys;

@@ -9,8 +9,9 @@ use super::report::Report;
 use crate::{
     config::Settings,
     dataplane::HostFacts,
-    host::{self, Device, Ports, Role, SHARED_SNAT_PORTS, View, Wishes, conntrack, sockets, sysctl},
+    host::{self, Device, Ports, Role, SHARED_SNAT_PORTS, View, Wishes, conntrack, sockets},
     source::NodeFacts,
+    sys::sysctl,
 };
 
 pub(super) struct Node {

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, io, net::IpAddr};
 
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
 
-use crate::host::netlink::{self, Netlink};
+use crate::sys::netlink::{self, Netlink};
 
 /// With their type and metric, this tells our routes from any others. iproute2 lists no user of the number.
 const PROTOCOL: u8 = 251;

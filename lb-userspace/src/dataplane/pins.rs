@@ -23,7 +23,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 
 pub use self::lock::{Lock, Turn};
-use super::attach::sys;
+use crate::sys::bpf;
 
 const FOLDERS: [&str; 5] = ["state", "generations", "links", "locks/serve", "locks/successor"];
 /// In a generation: some hook may run its programs.
@@ -177,12 +177,12 @@ impl PinDir {
     pub fn write_status(&self, document: &[u8]) -> io::Result<()> {
         let draft = self.root.join("status-new");
         absent_is_fine(fs::remove_file(&draft))?;
-        sys::pin(&sys::create_blob(document)?, &draft)?;
+        bpf::pin(&bpf::create_blob(document)?, &draft)?;
         fs::rename(draft, self.root.join("status"))
     }
 
     pub fn read_status(&self) -> io::Result<Option<Vec<u8>>> {
-        sys::open_pin(&self.root.join("status"))?.map(|map| sys::read_blob(&map)).transpose()
+        bpf::open_pin(&self.root.join("status"))?.map(|map| bpf::read_blob(&map)).transpose()
     }
 
     /// Keeps agents out, for a cleanup. Fails while one runs.

@@ -5,7 +5,7 @@ use std::io;
 use super::{Finding, Node, fail, ok, sockets, warn};
 use crate::{
     config::Forwarding,
-    host::netlink::{self, Netlink},
+    sys::netlink::{self, Netlink},
 };
 
 const BGP_PORT: u16 = 179;

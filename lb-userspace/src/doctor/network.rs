@@ -7,7 +7,8 @@ use socket2::{Domain, Socket, Type};
 use super::{Finding, Node, fail, ok, warn};
 use crate::{
     config::Forwarding,
-    host::{self, Device, Ports, Role, sysctl},
+    host::{self, Device, Ports, Role},
+    sys::sysctl,
 };
 
 /// A device's own IPv4 setting. Its name may hold dots, which a sysctl's dotted name cannot.

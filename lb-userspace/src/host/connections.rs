@@ -2,7 +2,7 @@
 
 use std::{io, net::SocketAddr, ops::RangeInclusive};
 
-use super::netlink::{self, NETFILTER_HEADER};
+use crate::sys::netlink::{self, NETFILTER_HEADER};
 
 const GET: u16 = (libc::NFNL_SUBSYS_CTNETLINK << 8 | 1) as u16;
 /// Established, and the two states in which only one end has closed.

@@ -4,8 +4,8 @@ use std::{fs, io};
 
 use lb_common::flow::HALF_CLOSED_SECONDS;
 
-use super::sysctl;
 use crate::config::Conntrack;
+use crate::sys::sysctl;
 
 const MAX: &str = "net.netfilter.nf_conntrack_max";
 const BUCKETS: &str = "net.netfilter.nf_conntrack_buckets";

@@ -3,16 +3,15 @@
 mod classify;
 pub mod connections;
 pub mod conntrack;
-pub mod netlink;
 mod ports;
 pub mod sockets;
-pub mod sysctl;
 #[cfg(test)]
 mod tests;
 mod view;
 mod watcher;
 pub mod xdp;
 
+pub use crate::sys::{netlink, sysctl};
 pub use classify::{Device, Role, Wishes, bridge_netfilter_gaps, classify, node_port_addresses, primary_addresses};
 pub use ports::{Ports, SHARED_SNAT_PORTS};
 pub use view::{Link, Reach, View};

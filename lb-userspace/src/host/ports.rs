@@ -2,7 +2,7 @@
 
 use std::{io, ops::RangeInclusive};
 
-use super::sysctl;
+use crate::sys::sysctl;
 
 /// Used when the node leaves no port free. The datapath then keeps clear of the host's own connections tuple by tuple.
 pub const SHARED_SNAT_PORTS: RangeInclusive<u16> = 57344..=65535;

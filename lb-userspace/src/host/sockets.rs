@@ -8,7 +8,7 @@ use std::{
 
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 
-use super::netlink::{Netlink, bytes_at, u32_at};
+use crate::sys::netlink::{Netlink, bytes_at, u32_at};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const SOCK_DESTROY: u16 = 21;

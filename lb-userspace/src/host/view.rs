@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use ipnet::IpNet;
 
-use super::netlink::{address, attribute, bytes_at, text, u16_at, u32_at};
+use crate::sys::netlink::{address, attribute, bytes_at, text, u16_at, u32_at};
 
 /// Everything is keyed by interface index.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

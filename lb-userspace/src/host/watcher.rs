@@ -11,10 +11,8 @@ use ipnet::IpNet;
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 use rustc_hash::FxHashMap;
 
-use super::{
-    netlink::{self, DATAGRAM_LEN, Netlink},
-    view::{self, Link, Neighbour, View},
-};
+use super::view::{self, Link, Neighbour, View};
+use crate::sys::netlink::{self, DATAGRAM_LEN, Netlink};
 
 const RTNLGRP_NEXTHOP: u32 = 32;
 const RECEIVE_BUFFER: i32 = 1 << 20;

@@ -9,10 +9,8 @@ use std::{
 
 use netlink_sys::protocols::NETLINK_GENERIC;
 
-use super::{
-    Link,
-    netlink::{Netlink, attribute, bytes_at, encode, text, u16_at},
-};
+use super::Link;
+use crate::sys::netlink::{Netlink, attribute, bytes_at, encode, text, u16_at};
 
 const GENERIC_HEADER: usize = 4;
 const NDO_XMIT: u64 = 1 << 2;

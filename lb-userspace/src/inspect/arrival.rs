@@ -11,7 +11,7 @@ use crate::{
         Reader,
         kernel::{Plain, PlainHash},
     },
-    host::netlink::{self, Netlink},
+    sys::netlink::{self, Netlink},
 };
 
 const ROUTE_HEADER: usize = 12;

@@ -8,7 +8,7 @@ use super::{
     Direction,
     programs::{NAME_PREFIX, Program},
 };
-use crate::host::netlink::{Netlink, attribute, encode, text, u32_at};
+use crate::sys::netlink::{Netlink, attribute, encode, text, u32_at};
 
 const HEADER: usize = 20;
 const QDISC_HANDLE: u32 = 0xffff_0000;

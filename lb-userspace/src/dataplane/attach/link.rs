@@ -2,11 +2,11 @@
 
 use std::{fs, io, os::fd::OwnedFd, path::Path};
 
-use super::{
-    programs::Program,
-    sys::{self, LinkInfo},
+use super::programs::Program;
+use crate::{
+    dataplane::pins::absent_is_fine,
+    sys::bpf::{self, LinkInfo},
 };
-use crate::dataplane::pins::absent_is_fine;
 
 /// Puts `program` on the link pinned at `pin`, if that is `attached` where it should be; else pins a link from `create`.
 pub(super) fn ensure(
@@ -15,25 +15,25 @@ pub(super) fn ensure(
     attached: impl FnOnce(&LinkInfo) -> bool,
     create: impl FnOnce() -> io::Result<OwnedFd>,
 ) -> io::Result<()> {
-    if let Some(link) = sys::open_pin(pin)? {
-        let info = sys::link_info(&link)?;
+    if let Some(link) = bpf::open_pin(pin)? {
+        let info = bpf::link_info(&link)?;
         if attached(&info) {
-            return if info.program == program.id { Ok(()) } else { sys::link_update(&link, &program.fd) };
+            return if info.program == program.id { Ok(()) } else { bpf::link_update(&link, &program.fd) };
         }
         remove(pin)?;
     }
-    sys::pin(&create()?, pin)
+    bpf::pin(&create()?, pin)
 }
 
 /// Detaches and unpins. Returns whether there was a link.
 pub(super) fn remove(pin: &Path) -> io::Result<bool> {
-    let Some(link) = sys::open_pin(pin)? else { return Ok(false) };
-    sys::link_detach(&link)?;
+    let Some(link) = bpf::open_pin(pin)? else { return Ok(false) };
+    bpf::link_detach(&link)?;
     absent_is_fine(fs::remove_file(pin))?;
     Ok(true)
 }
 
 /// What the link pinned at `pin` says of itself, if it is still attached to something.
 pub(super) fn live(pin: &Path) -> Option<LinkInfo> {
-    sys::link_info(&sys::open_pin(pin).ok()??).ok().filter(|info| info.target != 0)
+    bpf::link_info(&bpf::open_pin(pin).ok()??).ok().filter(|info| info.target != 0)
 }

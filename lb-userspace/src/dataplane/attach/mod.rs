@@ -6,7 +6,6 @@
 mod clsact;
 mod link;
 mod programs;
-pub(super) mod sys;
 
 use std::{
     collections::{BTreeSet, HashSet},
@@ -24,9 +23,12 @@ use aya_obj::generated::{
 pub use self::programs::Programs;
 use self::programs::{NAME_PREFIX, Program, SOCKET_HOOKS};
 use super::pins::{PinDir, absent_is_fine, mounts::Cgroup, write_note};
-use crate::host::{
-    Link, View,
-    netlink::{Netlink, attribute, u32_at},
+use crate::{
+    host::{Link, View},
+    sys::{
+        bpf,
+        netlink::{Netlink, attribute, u32_at},
+    },
 };
 
 const LOOPBACK_INDEX: u32 = 1;
@@ -82,7 +84,7 @@ impl Hooks {
 
     /// For a node with no pin directory, which can have nothing but strangers.
     pub fn at(links: PathBuf) -> io::Result<Self> {
-        let tcx = match sys::tcx_query(LOOPBACK_INDEX, BPF_TCX_INGRESS) {
+        let tcx = match bpf::tcx_query(LOOPBACK_INDEX, BPF_TCX_INGRESS) {
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => false,
             other => other.map(|_| true)?,
         };
@@ -112,12 +114,12 @@ impl Hooks {
                 continue;
             }
             // The index alone proves nothing: the link's device may have moved to another namespace, and taken it along.
-            let attached = sys::tcx_query(index, direction.tcx())?;
+            let attached = bpf::tcx_query(index, direction.tcx())?;
             link::ensure(
                 &self.pin(index, direction.name()),
                 program,
                 |info| attached.iter().any(|&(_, link)| link == info.id),
-                || sys::link_create(&program.fd, index, direction.tcx(), BPF_F_BEFORE),
+                || bpf::link_create(&program.fd, index, direction.tcx(), BPF_F_BEFORE),
             )?;
         }
         Ok(())
@@ -130,7 +132,7 @@ impl Hooks {
             &self.pin(index, "xdp"),
             &programs.xdp,
             |info| info.target == u64::from(index) && attached == Some(info.program),
-            || sys::link_create(&programs.xdp.fd, index, BPF_XDP, XDP_FLAGS_DRV_MODE),
+            || bpf::link_create(&programs.xdp.fd, index, BPF_XDP, XDP_FLAGS_DRV_MODE),
         )
     }
 
@@ -204,7 +206,7 @@ impl Hooks {
     pub fn attach_sockets(&mut self, cgroup: &Cgroup, generation: &Path) -> Result<()> {
         for (name, hook) in SOCKET_HOOKS {
             let program = Program::open(generation, name)?;
-            let create = || sys::link_create(&program.fd, cgroup.folder.as_raw_fd() as u32, hook, 0);
+            let create = || bpf::link_create(&program.fd, cgroup.folder.as_raw_fd() as u32, hook, 0);
             link::ensure(&self.socket_pin(name), &program, |info| info.target == cgroup.id, create).with_context(
                 || {
                     format!(
@@ -240,7 +242,7 @@ impl Hooks {
             for (hook, program) in attached {
                 let pinned = link::live(&self.pin(link.index, hook)).is_some_and(|info| info.program == program);
                 let fairlead =
-                    || sys::program_name(program).map(|name| name.is_some_and(|n| n.starts_with(NAME_PREFIX)));
+                    || bpf::program_name(program).map(|name| name.is_some_and(|n| n.starts_with(NAME_PREFIX)));
                 if !pinned && !ours.contains(&program) && fairlead()? {
                     strangers.push(Stranger { index: link.index, device: link.name.clone(), hook, program });
                 }
@@ -253,7 +255,7 @@ impl Hooks {
         let mut all = Vec::from_iter(self.xdp_program(link.index)?.map(|program| ("xdp", program)));
         for direction in Direction::BOTH {
             let programs = match self.tcx {
-                true => sys::tcx_query(link.index, direction.tcx())?.into_iter().map(|(program, _)| program).collect(),
+                true => bpf::tcx_query(link.index, direction.tcx())?.into_iter().map(|(program, _)| program).collect(),
                 false => Vec::from_iter(clsact::find(&mut self.netlink, link.index, direction)?.map(|f| f.program)),
             };
             all.extend(programs.into_iter().map(|program| (direction.name(), program)));
@@ -266,7 +268,7 @@ impl Hooks {
         if !self.tcx && stranger.hook != "xdp" {
             return clsact::remove(&mut self.netlink, stranger.index, false).map(drop);
         }
-        let is_it = |info: sys::LinkInfo| (info.program, info.target) == (stranger.program, stranger.index.into());
-        sys::links().filter(|link| sys::link_info(link).is_ok_and(is_it)).try_for_each(|link| sys::link_detach(&link))
+        let is_it = |info: bpf::LinkInfo| (info.program, info.target) == (stranger.program, stranger.index.into());
+        bpf::links().filter(|link| bpf::link_info(link).is_ok_and(is_it)).try_for_each(|link| bpf::link_detach(&link))
     }
 }

@@ -5,7 +5,7 @@ use std::{os::fd::OwnedFd, path::Path};
 use anyhow::{Context, Result};
 use aya_obj::generated::bpf_attach_type::{self, *};
 
-use super::sys;
+use crate::sys::bpf;
 
 /// Each program's name in the kernel starts so.
 pub(super) const NAME_PREFIX: &str = "fairlead";
@@ -32,8 +32,8 @@ impl Program {
     pub fn open(generation: &Path, name: &str) -> Result<Self> {
         let path = generation.join("programs").join(name);
         let cannot = || format!("cannot open the pinned program {}", path.display());
-        let fd = sys::open_pin(&path).with_context(cannot)?.with_context(cannot)?;
-        Ok(Self { id: sys::program_id(&fd).with_context(cannot)?, fd })
+        let fd = bpf::open_pin(&path).with_context(cannot)?.with_context(cannot)?;
+        Ok(Self { id: bpf::program_id(&fd).with_context(cannot)?, fd })
     }
 }
 

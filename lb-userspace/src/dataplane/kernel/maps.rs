@@ -10,7 +10,7 @@ use aya::maps::{Array, HashMap, Map, MapData, MapError, PerCpuArray};
 use bytemuck::{Pod, Zeroable};
 
 use super::{Mapped, scan};
-use crate::dataplane::attach::sys;
+use crate::sys::bpf;
 
 /// Lets aya read and write a type of `lb-common`, which does not know of aya.
 #[derive(Clone, Copy, Debug)]
@@ -82,6 +82,6 @@ impl Maps {
 
     /// Goes through a hash map once, however it changes meanwhile.
     pub fn entries<K: Pod, V: Pod>(&self, name: &str, visit: impl FnMut(&K, &V)) -> Result<()> {
-        self.with(name, |map| sys::each_entry(&map.fd().as_fd().try_clone_to_owned()?, visit))
+        self.with(name, |map| bpf::each_entry(&map.fd().as_fd().try_clone_to_owned()?, visit))
     }
 }

@@ -5,7 +5,7 @@ use std::{fs, io, os::fd::AsRawFd};
 use socket2::{Domain, Protocol, Socket, Type};
 
 use super::rule::{Rule, matches_dnat_state};
-use crate::host::netlink::{text, u16_at, u32_at};
+use crate::sys::netlink::{text, u16_at, u32_at};
 
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;

@@ -5,7 +5,7 @@ use std::io;
 use netlink_packet_core::NlasIterator;
 
 use super::rule::{Rule, matches_dnat_state};
-use crate::host::netlink::{self, NETFILTER_HEADER};
+use crate::sys::netlink::{self, NETFILTER_HEADER};
 
 const GET_RULE: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_GETRULE) as u16;
 /// Conntrack's status bit for a translated destination.

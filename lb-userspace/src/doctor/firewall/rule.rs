@@ -1,6 +1,6 @@
 //! A netfilter rule, whichever back end it is in.
 
-use crate::host::netlink;
+use crate::sys::netlink;
 
 /// What the checks need to know of one rule.
 pub struct Rule {

@@ -17,7 +17,7 @@ use aya_obj::generated::{
     bpf_map_type::{BPF_MAP_TYPE_ARRAY, BPF_MAP_TYPE_HASH, BPF_MAP_TYPE_LRU_HASH},
 };
 
-use crate::host::netlink::{bytes_at, text, u32_at};
+use super::netlink::{bytes_at, text, u32_at};
 
 /// The most programs that the kernel lets one hook hold.
 const MAX_PROGRAMS: usize = 64;

@@ -12,7 +12,7 @@ use netlink_sys::{Socket, SocketAddr};
 
 const HEADER_LEN: usize = 16;
 /// The kernel fills a dump's datagrams up to 32 KiB.
-pub(super) const DATAGRAM_LEN: usize = 64 << 10;
+pub(crate) const DATAGRAM_LEN: usize = 64 << 10;
 pub const NETFILTER_HEADER: usize = 4;
 const DUMP_ATTEMPTS: usize = 20;
 
@@ -103,7 +103,7 @@ pub fn list_netfilter<T>(kind: u16, parse: impl Fn(&[u8]) -> Option<T>) -> io::R
 }
 
 /// The messages of one datagram.
-pub(super) fn messages(mut datagram: &[u8]) -> impl Iterator<Item = NetlinkBuffer<&[u8]>> {
+pub(crate) fn messages(mut datagram: &[u8]) -> impl Iterator<Item = NetlinkBuffer<&[u8]>> {
     std::iter::from_fn(move || {
         let message = NetlinkBuffer::new_checked(datagram).ok()?;
         datagram = datagram.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
