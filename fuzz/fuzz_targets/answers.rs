@@ -2,7 +2,7 @@
 
 #![no_main]
 
-#[path = "../../lb-userspace/src/source/split.rs"]
+#[path = "../../lb-userspace/src/kube/split.rs"]
 mod split;
 
 use split::{LineSplitter, ListSplitter};

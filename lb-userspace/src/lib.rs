@@ -1,4 +1,6 @@
 //! Fairlead's agent. Data flows one way: source → plan → dataplane.
+//!
+//! Each folder imports only from those before it in the order that `tests/folder_order.rs` lists.
 
 pub mod agent;
 pub mod announce;
@@ -15,4 +17,10 @@ pub mod plan;
 pub mod pools;
 pub mod serve;
 pub mod source;
+
+mod files;
+mod kube;
+mod model;
+mod released;
+mod status;
 mod sys;

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, io, path::Path};
 use anyhow::{Context, Result, bail};
 use tracing::{debug, info, warn};
 
-use super::{generation::Loaded, status::DeviceStatus};
+use super::generation::Loaded;
 use crate::{
     dataplane::{
         self, Datapath, DeviceFacts,
@@ -13,6 +13,7 @@ use crate::{
         pins::PinDir,
     },
     host::{Device, Role, xdp},
+    status::DeviceStatus,
 };
 
 type Wanted = BTreeMap<u32, Device>;

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
 
+use super::feed::Feed;
 use crate::{
     config::{Settings, SocketLb},
     dataplane::{
@@ -14,7 +15,6 @@ use crate::{
     },
     host::connections,
     plan::{Owner, ServicePlan},
-    source::Feed,
 };
 
 pub(super) struct Loaded {

@@ -4,11 +4,10 @@
 //! (see `takeover`). Until then whatever it found attached keeps serving.
 
 mod devices;
+pub(crate) mod feed;
 mod generation;
 mod node;
-pub mod preflight;
 mod report;
-pub mod status;
 mod takeover;
 
 use std::{
@@ -27,8 +26,11 @@ use tokio::{
 };
 use tracing::{info, warn};
 
+pub use crate::released::agent::*;
+
 use self::{
     devices::Devices,
+    feed::{Batch, Feed},
     generation::{Loaded, Loading},
     node::Node,
     report::Report,
@@ -36,12 +38,14 @@ use self::{
 use crate::{
     announce::Announcer,
     config::{Reloads, Settings},
-    dataplane::pins::{PinDir, Turn},
+    dataplane::{
+        self,
+        pins::{PinDir, Turn},
+    },
     host::{Watcher, sockets},
     inspect,
     plan::{Owner, Protocol, ServicePlan},
     serve::Serve,
-    source::{Batch, Feed},
 };
 
 const TICK: Duration = Duration::from_millis(100);
@@ -56,12 +60,12 @@ const WATCHER_EVENTS: Interest = Interest::READABLE.add(Interest::ERROR);
 /// Runs until it is stopped by a signal or replaced by a newer agent. Either way the datapath stays.
 pub async fn run(settings: Arc<Settings>, reloads: Reloads) -> Result<()> {
     let mut stop = Stop([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
-    preflight::privileges("run the agent")?;
+    dataplane::preflight::privileges("run the agent")?;
     let serving = PinDir::open(&settings.pin_dir).is_ok_and(|pins| pins.current().is_some());
     let feed = if serving { Feed::resume(settings.clone()) } else { Feed::start(settings.clone()) }?;
     let (pins, presence) = PinDir::create(&settings.pin_dir)?;
     let watcher = Watcher::start().context("cannot read the node's devices")?;
-    preflight::ownership(&pins, watcher.view())?;
+    dataplane::preflight::ownership(&pins, watcher.view())?;
 
     let serve = Serve::start(&settings)?;
     let health = feed.health();

@@ -5,12 +5,11 @@ use std::{collections::BTreeMap, io, net::IpAddr, ops::RangeInclusive};
 use anyhow::{Context, Result};
 use tracing::{info, warn};
 
-use super::report::Report;
+use super::{feed::NodeFacts, report::Report};
 use crate::{
     config::Settings,
     dataplane::HostFacts,
     host::{self, Device, Ports, Role, SHARED_SNAT_PORTS, View, Wishes, conntrack, sockets},
-    source::NodeFacts,
     sys::sysctl,
 };
 

@@ -16,12 +16,12 @@ use prometheus_client::{
 };
 use tracing::{info, warn};
 
-use super::{Agent, status::Status};
-use crate::{host::Role, serve::Serve};
+use super::Agent;
+use crate::{host::Role, serve::Serve, status::AgentStatus};
 
 pub(super) struct Report {
     /// The parts of the next document that are noted as they happen.
-    draft: Status,
+    draft: AgentStatus,
     warnings: BTreeMap<&'static str, String>,
     published: Published,
     touched: bool,
@@ -31,7 +31,7 @@ impl Report {
     pub fn new(serve: &Serve) -> Self {
         let published = Published::default();
         serve.add_collector(Box::new(published.clone()));
-        Self { draft: Status::default(), warnings: BTreeMap::new(), published, touched: true }
+        Self { draft: AgentStatus::default(), warnings: BTreeMap::new(), published, touched: true }
     }
 
     /// Sets or clears the warning on a topic. It is logged when it changes.
@@ -79,7 +79,7 @@ impl Agent {
         }
         let health = self.feed.health();
         let active = self.active.as_ref();
-        let status = Status {
+        let status = AgentStatus {
             version: env!("CARGO_PKG_VERSION").into(),
             node: self.settings.node_name.clone(),
             ready: active.is_some(),
@@ -111,7 +111,7 @@ impl Agent {
 
 /// The last document, as the source of metrics.
 #[derive(Clone, Debug, Default)]
-struct Published(Arc<Mutex<Status>>);
+struct Published(Arc<Mutex<AgentStatus>>);
 
 impl Collector for Published {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {

@@ -8,9 +8,8 @@ use tracing::{info, warn};
 use super::{
     Agent,
     generation::{Loaded, Loading},
-    status::Status,
 };
-use crate::{config::Settings, dataplane::pins::Lock, host::sockets};
+use crate::{config::Settings, dataplane::pins::Lock, host::sockets, status::AgentStatus};
 
 /// How long a running agent keeps the hooks while its successor lists the address pools.
 const ANNOUNCER_PATIENCE: Duration = Duration::from_secs(5);
@@ -62,7 +61,7 @@ impl Agent {
             self.devices.adopt(self.pins.current().as_deref());
             if !filled {
                 // The plan in the kernel is still the last agent's, and as old as that one said.
-                let earlier = Status::read(&self.pins).ok().flatten().and_then(|status| status.last_sync);
+                let earlier = AgentStatus::read(&self.pins).ok().flatten().and_then(|status| status.last_sync);
                 earlier.into_iter().for_each(|at| self.report.synced(at));
                 self.follow_host();
                 self.publish_status();

@@ -11,9 +11,9 @@ use tracing::warn;
 
 use crate::{
     config::Settings,
-    plan::parse_ip,
+    kube::{Health, Mirror, Resource, connect},
+    model::parse_ip,
     pools::{API_PATH, Announce, Labels, MEMBERSHIP_SECRET, PoolSpec, Pools},
-    source::{self, Health, Mirror, Resource},
 };
 
 const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
@@ -146,7 +146,7 @@ async fn changed<T: DeserializeOwned + Send + 'static>(mirror: &mut Option<Mirro
 /// Calls `publish` with each new view, without end.
 pub async fn follow(settings: Arc<Settings>, health: Health, publish: impl Fn(Cluster)) {
     let client = loop {
-        match source::connect(settings.kubeconfig.as_deref(), settings.api_server.as_deref()).await {
+        match connect(settings.kubeconfig.as_deref(), settings.api_server.as_deref()).await {
             Ok(client) => break client,
             Err(error) => warn!("cannot read the AddressPools, and will try again: {error:#}"),
         }

@@ -5,11 +5,13 @@ use std::{collections::HashMap, net::IpAddr};
 use ring::digest::{SHA256, digest};
 
 use super::{
-    AddressStatus,
     cluster::{Cluster, Node},
     demand::{Demand, Demands},
 };
-use crate::pools::{Announce, Pool};
+use crate::{
+    pools::{Announce, Pool},
+    status::AddressStatus,
+};
 
 /// A live node that a pool selects.
 struct Candidate<'a> {

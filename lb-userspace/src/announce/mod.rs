@@ -11,7 +11,6 @@ mod frames;
 mod membership;
 mod responder;
 mod routes;
-mod status;
 mod wire;
 mod worker;
 
@@ -20,12 +19,14 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use tracing::warn;
 
-pub use self::status::{AddressStatus, Member, Status};
+pub use crate::released::announce::*;
+
 use self::{demand::Demands, routes::Routes, worker::Worker};
 use crate::{
     config::Settings,
     host::View,
     plan::{Owner, ServicePlan},
+    status::Announcements,
 };
 
 /// The agent's handle. Dropping it ends the L2 answers and frees the membership port; routes stay.
@@ -98,7 +99,7 @@ impl Announcer {
         }
     }
 
-    pub fn status(&self) -> Status {
+    pub fn status(&self) -> Announcements {
         self.worker.as_ref().map(Worker::status).unwrap_or_default()
     }
 

@@ -14,7 +14,6 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tracing::{info, warn};
 
 use super::{
-    AddressStatus, Member, Status,
     cluster::{self, Cluster},
     demand::Demands,
     elect,
@@ -25,8 +24,9 @@ use super::{
 use crate::{
     config::Settings,
     host::View,
+    kube::{ApiThread, Health},
     pools::{Announce, MEMBERSHIP_SECRET},
-    source::{ApiThread, Health},
+    status::{AddressStatus, Announcements, Member},
 };
 
 /// How often the port is tried while an older agent holds it. The peers must not notice the gap.
@@ -50,7 +50,7 @@ pub struct Inputs {
 
 struct Shared {
     inputs: Mutex<Inputs>,
-    status: Mutex<Status>,
+    status: Mutex<Announcements>,
     bell: UnixDatagram,
 }
 
@@ -94,7 +94,7 @@ impl Worker {
         lock(&self.shared.inputs).listed
     }
 
-    pub fn status(&self) -> Status {
+    pub fn status(&self) -> Announcements {
         let mut status = lock(&self.shared.status).clone();
         status.problems.extend(self.health.problem());
         status

@@ -5,10 +5,9 @@ use std::{path::PathBuf, process::ExitCode};
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    agent::preflight,
     announce,
     config::DEFAULT_PIN_DIR,
-    dataplane::{attach::Hooks, pins::PinDir},
+    dataplane::{attach::Hooks, pins::PinDir, preflight},
     host::Watcher,
 };
 

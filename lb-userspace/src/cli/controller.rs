@@ -21,9 +21,9 @@ use tokio::{
 use crate::{
     config::Settings,
     controller::{self, Classes, Options},
+    kube::connect,
     logging::LogArgs,
     plan::parse_duration,
-    source,
 };
 
 #[derive(clap::Args)]
@@ -70,7 +70,7 @@ impl Args {
 
     async fn serve(self) -> Result<()> {
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let client = source::connect(self.kubeconfig.as_deref(), self.api_server.as_deref()).await?;
+        let client = connect(self.kubeconfig.as_deref(), self.api_server.as_deref()).await?;
         if let Some(address) = self.healthz_bind_address {
             let listener = listen(address).await;
             let remedy = || format!("cannot listen on {address}; change --healthz-bind-address");

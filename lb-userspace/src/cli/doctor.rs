@@ -8,7 +8,7 @@ use serde_json::json;
 use super::Output;
 use crate::{
     config::RunArgs,
-    doctor::{self, Check, Status},
+    doctor::{self, Check, Severity},
 };
 
 #[derive(clap::Args)]
@@ -27,13 +27,13 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Result<ExitCode> {
         let checks = doctor::examine(&self.settings.load()?.settings)?;
-        let worst = checks.iter().map(|check| check.finding.status).max().unwrap_or(Status::Ok);
+        let worst = checks.iter().map(|check| check.finding.status).max().unwrap_or(Severity::Ok);
         let text = match self.output {
             Output::Json => format!("{:#}\n", json!({"status": worst, "checks": checks})),
             Output::Table => table(&checks)?,
         };
         std::io::stdout().write_all(text.as_bytes())?;
-        let failed = worst >= if self.strict { Status::Warn } else { Status::Fail };
+        let failed = worst >= if self.strict { Severity::Warn } else { Severity::Fail };
         Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
     }
 }
@@ -42,9 +42,9 @@ fn table(checks: &[Check]) -> Result<String> {
     let mut table = String::new();
     for Check { name, finding } in checks {
         let status = match finding.status {
-            Status::Ok => "ok",
-            Status::Warn => "WARN",
-            Status::Fail => "FAIL",
+            Severity::Ok => "ok",
+            Severity::Warn => "WARN",
+            Severity::Fail => "FAIL",
         };
         writeln!(table, "{status:4}  {name:12}  {}", finding.detail)?;
         if let Some(remedy) = &finding.remedy {

@@ -19,8 +19,9 @@ use super::{
 };
 use crate::{
     config::RunArgs,
+    files::documents,
     plan::{Owner, Planner, ServicePlan},
-    source::{MAX_MANIFEST_BYTES, Manifest, defined_again, documents, manifest_files},
+    source::{MAX_MANIFEST_BYTES, Manifest, defined_again, manifest_files},
 };
 
 #[derive(clap::Args)]

@@ -13,7 +13,7 @@ use super::{
     print::{columns, print, printable},
     reading::{Name, Reading, found},
 };
-use crate::{agent::status::Status, dataplane::Traffic, inspect};
+use crate::{dataplane::Traffic, inspect, status::AgentStatus};
 
 #[derive(clap::Args)]
 #[command(after_help = "Exits with 3 if no Service has one of the names, and with 1 if there is no datapath to read.")]
@@ -47,7 +47,7 @@ impl Args {
     pub fn run(self) -> Result<ExitCode> {
         let pins = self.reading.pins()?;
         let reader = inspect::serving(&pins)?;
-        let (mut counters, status) = (reader.counters()?, Status::read(&pins)?.unwrap_or_default());
+        let (mut counters, status) = (reader.counters()?, AgentStatus::read(&pins)?.unwrap_or_default());
         let mut installed = inspect::installed(&reader)?;
         installed.retain(|one| self.names.is_empty() || self.names.iter().any(|name| name.matches(&one.owner)));
 

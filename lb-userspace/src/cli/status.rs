@@ -9,11 +9,11 @@ use serde::Serialize;
 
 use super::{Output, print::printable};
 use crate::{
-    agent::{preflight, status::Status},
     config::DEFAULT_PIN_DIR,
-    dataplane::{attach::Hooks, pins::PinDir},
+    dataplane::{attach::Hooks, pins::PinDir, preflight},
     host::Role,
     inspect::{self, TableUse},
+    status::AgentStatus,
 };
 
 #[derive(clap::Args)]
@@ -41,7 +41,7 @@ struct Shown {
     socket_hooks: Vec<&'static str>,
     tables: Vec<TableUse>,
     #[serde(flatten)]
-    status: Status,
+    status: AgentStatus,
     #[serde(skip)]
     pods: bool,
 }
@@ -49,7 +49,7 @@ struct Shown {
 impl Args {
     pub fn run(self) -> Result<ExitCode> {
         let pins = PinDir::open(&self.pin_dir)?;
-        let mut status = Status::read(&pins)?.unwrap_or_default();
+        let mut status = AgentStatus::read(&pins)?.unwrap_or_default();
         let hooks = preflight::hooks(Hooks::open(&pins))?;
         for device in &mut status.devices {
             if device.tc && !hooks.has_tc(device.index) {

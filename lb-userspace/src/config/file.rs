@@ -12,7 +12,7 @@ use super::{
     kube_proxy,
     merge::Layers,
 };
-use crate::source::documents::{self, Document};
+use crate::files::documents::{self, Document};
 
 pub(super) const API_VERSION: &str = "config.fairlead.dev/v1alpha1";
 pub(super) const SHARED: &str = "SharedConfiguration";

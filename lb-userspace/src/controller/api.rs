@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tracing::{info, warn};
 
-use crate::{plan::Key, pools::Labels};
+use crate::{model::Key, pools::Labels};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const CONCURRENT_WRITES: usize = 8;

@@ -5,7 +5,8 @@ use std::{collections::BTreeMap, net::IpAddr};
 use jiff::Timestamp;
 
 use crate::{
-    plan::{Owner, Protocol},
+    model::Protocol,
+    plan::Owner,
     pools::{Family, Labels},
 };
 

@@ -22,7 +22,7 @@ pub use self::{
     services::Classes,
 };
 use self::{lease::Lease, services::Services, term::Term};
-use crate::source::{Health, Mirror, Resource};
+use crate::kube::{Health, Mirror, Resource};
 
 pub struct Options {
     pub classes: Classes,

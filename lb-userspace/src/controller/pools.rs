@@ -10,9 +10,9 @@ use super::{
     api::{Condition, Event, Metadata, Patch, Patcher},
 };
 use crate::{
-    plan::Key,
+    kube::{Mirror, Resource},
+    model::Key,
     pools::{API_PATH, Family, Pool, PoolSpec, Pools},
-    source::{Mirror, Resource},
 };
 
 /// The largest count that every JSON reader holds exactly.

@@ -9,8 +9,8 @@ use tracing::{info, warn};
 
 use super::{Context, api::send};
 use crate::{
+    kube::{Mirror, Resource},
     pools::MEMBERSHIP_SECRET,
-    source::{Mirror, Resource},
 };
 
 pub struct MembershipSecret {

@@ -11,9 +11,10 @@ use super::{
     api::{Condition, Event, Metadata, Patch, Patcher},
 };
 use crate::{
-    plan::{Key, Owner, OwnerKind, Protocol, parse_ip},
+    kube::{Mirror, Resource},
+    model::{Key, Protocol, parse_ip},
+    plan::{Owner, OwnerKind},
     pools::{ALLOCATED_CONDITION, Family},
-    source::{Mirror, Resource},
 };
 
 /// Not the shared `service.kubernetes.io/load-balancer-cleanup`, which cloud controllers remove whatever the class.
@@ -32,7 +33,7 @@ pub struct Classes {
 struct Service {
     metadata: Metadata,
     spec: Spec,
-    status: Status,
+    status: ReportedStatus,
 }
 
 #[derive(Default, Deserialize)]
@@ -55,7 +56,7 @@ struct Port {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Status {
+struct ReportedStatus {
     load_balancer: LoadBalancer,
     conditions: Vec<Value>,
 }

@@ -19,9 +19,9 @@ use super::{
     secret::MembershipSecret,
 };
 use crate::{
-    plan::parse_ip,
+    kube::{Mirror, Resource},
+    model::parse_ip,
     pools::Announce,
-    source::{Mirror, Resource},
 };
 
 /// Changes that come this close together share a pass.

@@ -10,6 +10,7 @@ pub mod flows;
 pub mod kernel;
 mod ledger;
 pub mod pins;
+pub(crate) mod preflight;
 mod ramp;
 mod reader;
 pub mod resize;

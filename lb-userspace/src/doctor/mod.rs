@@ -16,9 +16,11 @@ use crate::{
     host::{self, Device, Role, View, Watcher, Wishes},
 };
 
+pub use crate::released::doctor::*;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Status {
+pub enum Severity {
     Ok,
     /// Some traffic may suffer, or the check could not be made.
     Warn,
@@ -28,21 +30,21 @@ pub enum Status {
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Finding {
-    pub status: Status,
+    pub status: Severity,
     pub detail: String,
     pub remedy: Option<String>,
 }
 
 fn ok(detail: impl Into<String>) -> io::Result<Finding> {
-    Ok(Finding { status: Status::Ok, detail: detail.into(), remedy: None })
+    Ok(Finding { status: Severity::Ok, detail: detail.into(), remedy: None })
 }
 
 fn warn(detail: impl Into<String>, remedy: impl Into<String>) -> io::Result<Finding> {
-    Ok(Finding { status: Status::Warn, detail: detail.into(), remedy: Some(remedy.into()) })
+    Ok(Finding { status: Severity::Warn, detail: detail.into(), remedy: Some(remedy.into()) })
 }
 
 fn fail(detail: impl Into<String>, remedy: impl Into<String>) -> io::Result<Finding> {
-    Ok(Finding { status: Status::Fail, detail: detail.into(), remedy: Some(remedy.into()) })
+    Ok(Finding { status: Severity::Fail, detail: detail.into(), remedy: Some(remedy.into()) })
 }
 
 #[derive(Clone, Debug, Serialize)]

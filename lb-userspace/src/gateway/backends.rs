@@ -1,7 +1,7 @@
 //! Which Services a route's `backendRefs` reach.
 
 use super::{BackendRef, Condition, Id, Store};
-use crate::plan::{Key, Protocol};
+use crate::model::{Key, Protocol};
 
 /// The ports of a Service that Fairlead balances. `None` for one that is absent, headless, an ExternalName or
 /// another proxy's.

@@ -13,7 +13,7 @@ use super::{
     lenient::{number, optional_number, or_default, selector, texts},
 };
 use crate::{
-    plan::{Key, Protocol},
+    model::{Key, Protocol},
     pools::Selector,
 };
 

@@ -6,7 +6,7 @@ use super::{
     Class, Condition, FromNamespaces, Gateway, Id, Kind, Listener, Origin, ParametersRef, ParentRef, Route, Store,
     listeners, validate,
 };
-use crate::plan::{Key, Protocol};
+use crate::model::{Key, Protocol};
 
 /// A Gateway of one of Fairlead's classes, with its routes.
 #[derive(Clone, Debug)]

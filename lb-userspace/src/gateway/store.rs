@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustc_hash::FxHashMap;
 
 use super::{CONTROLLER_NAME, Class, FromNamespaces, Gateway, Grant, Id, Kind, Object, Origin, Route};
-use crate::plan::Key;
+use crate::model::Key;
 
 /// The label that the API server puts on every namespace.
 const NAME_LABEL: &str = "kubernetes.io/metadata.name";

@@ -1,7 +1,7 @@
 use serde_json::Value;
 
 use super::*;
-use crate::plan::{Key, Protocol};
+use crate::model::{Key, Protocol};
 
 const CLASS: &str = "{metadata: {name: ours}, spec: {controllerName: fairlead.dev/gateway}}";
 const LISTENERS: &str = "listeners: [{name: a, port: 1, protocol: TCP}, {name: b, port: 2, protocol: TCP}, \

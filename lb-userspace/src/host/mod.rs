@@ -11,7 +11,7 @@ mod view;
 mod watcher;
 pub mod xdp;
 
-pub use crate::sys::{netlink, sysctl};
+pub use crate::released::host::*;
 pub use classify::{Device, Role, Wishes, bridge_netfilter_gaps, classify, node_port_addresses, primary_addresses};
 pub use ports::{Ports, SHARED_SNAT_PORTS};
 pub use view::{Link, Reach, View};

@@ -12,10 +12,7 @@ use lb_common::{
 use serde::Serialize;
 
 use super::{arrival::device_name, finder::Finder, serving};
-use crate::{
-    agent::preflight::is_foreign,
-    dataplane::{Reader, pins::PinDir},
-};
+use crate::dataplane::{Reader, pins::PinDir, preflight::is_foreign};
 
 /// Bounds one reading, which a flood could otherwise prolong for ever. The ring holds no more.
 const MOST_AT_ONCE: usize = 1024;

@@ -22,15 +22,15 @@ use super::{
     probe, serving, usage,
 };
 use crate::{
-    agent::{preflight, status::Status},
-    announce::AddressStatus,
     dataplane::{
         Reader,
         attach::Hooks,
         kernel::{Plain, PlainHash},
         pins::PinDir,
+        preflight,
     },
     plan::{Action, Choice, Protocol},
+    status::{AddressStatus, AgentStatus},
 };
 
 pub struct Question {
@@ -197,7 +197,7 @@ impl Inquiry<'_> {
 
     /// Whether an outside client's packets to an allocated address would come to this node at all.
     fn note_announcement(&mut self, pins: &PinDir) -> Result<()> {
-        let Some(Status { mut announcements, .. }) = Status::read(pins)? else { return Ok(()) };
+        let Some(AgentStatus { mut announcements, .. }) = AgentStatus::read(pins)? else { return Ok(()) };
         if !pins.has_agent() {
             announcements.forget_agent();
         }

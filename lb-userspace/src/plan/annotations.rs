@@ -2,8 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{FrontendOptions, Notice, is_label_key, parse_duration};
-use crate::config::{Forwarding, Settings};
+use super::{FrontendOptions, Notice};
+use crate::{
+    config::{Forwarding, Settings},
+    model::{is_label_key, parse_duration},
+};
 
 pub const ANNOTATION_PREFIX: &str = "fairlead.dev/";
 

@@ -4,7 +4,8 @@ use std::{collections::BTreeSet, net::IpAddr, net::SocketAddr, sync::Arc};
 
 use rustc_hash::FxHashMap;
 
-use super::{Frontend, FrontendKind, Notice, Owner, Protocol, ServicePlan};
+use super::{Frontend, FrontendKind, Notice, Owner, ServicePlan};
+use crate::model::Protocol;
 
 /// An owner's new plan. `None` removes it.
 pub type PlanChange = (Owner, Option<Arc<ServicePlan>>);

@@ -9,11 +9,14 @@ use std::{
 use ipnet::IpNet;
 
 use super::{
-    Action, Family, Frontend, FrontendKind, FrontendOptions, HealthCheck, NodeNeeds, Notice, Protocol, Service,
-    ServicePlan, ServicePort, Slice,
+    Action, Frontend, FrontendKind, FrontendOptions, HealthCheck, NodeNeeds, Notice, Service, ServicePlan, ServicePort,
+    Slice,
     select::{Selection, Site, empty_choice, topology_keys},
 };
-use crate::config::Settings;
+use crate::{
+    config::Settings,
+    model::{Family, Protocol},
+};
 
 /// Why this proxy leaves a Service alone, if it does.
 pub(super) fn why_ignored(service: &Service, settings: &Settings) -> Option<&'static str> {

@@ -9,30 +9,11 @@ use std::{
 
 use ipnet::IpNet;
 
-use super::{Annotations, Notice, Protocol};
-use crate::gateway;
-
-/// An object's name. The namespace of a cluster-scoped object is empty.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Key {
-    pub namespace: Arc<str>,
-    pub name: Arc<str>,
-}
-
-impl Key {
-    pub fn new(namespace: impl Into<Arc<str>>, name: impl Into<Arc<str>>) -> Self {
-        Self { namespace: namespace.into(), name: name.into() }
-    }
-}
-
-impl fmt::Display for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &*self.namespace {
-            "" => write!(f, "{}", self.name),
-            namespace => write!(f, "{namespace}/{}", self.name),
-        }
-    }
-}
+use super::{Annotations, Notice};
+use crate::{
+    gateway,
+    model::{Family, Protocol},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Kind {
@@ -57,31 +38,6 @@ pub enum Object {
     EndpointSlice(Arc<Slice>),
     Node(Arc<Node>),
     GatewayApi(gateway::Kind, Box<gateway::Object>),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Family {
-    V4,
-    V6,
-}
-
-impl Family {
-    pub fn of(address: IpAddr) -> Self {
-        if address.is_ipv4() { Self::V4 } else { Self::V6 }
-    }
-
-    pub fn holds(self, address: IpAddr) -> bool {
-        Self::of(address) == self
-    }
-}
-
-impl fmt::Display for Family {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::V4 => "IPv4",
-            Self::V6 => "IPv6",
-        })
-    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -12,7 +12,6 @@ mod planner;
 mod select;
 #[cfg(test)]
 mod tests;
-mod text;
 
 pub use annotations::{ANNOTATION_PREFIX, Annotations, TrafficPolicy, slice_weight};
 pub use claims::PlanChange;
@@ -20,4 +19,5 @@ pub use input::*;
 pub use nodes::NodeNeeds;
 pub use output::*;
 pub use planner::Planner;
-pub use text::{is_dns_name, is_label_key, parse_cidr, parse_duration, parse_ip};
+
+pub use crate::released::plan::*;

@@ -8,7 +8,8 @@ use std::{
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Key, Node, Slice};
+use super::{Node, Slice};
+use crate::model::Key;
 
 /// What must be known of the other Nodes. While it is empty they need not be watched.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

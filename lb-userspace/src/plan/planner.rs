@@ -5,14 +5,14 @@ use std::{net::IpAddr, sync::Arc};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
-    Key, Kind, Node, NodeNeeds, Object, Owner, OwnerKind, PlanChange, Service, Slice,
+    Kind, Node, NodeNeeds, Object, Owner, OwnerKind, PlanChange, Service, Slice,
     claims::Claims,
     frontends::{draft, node_needs, why_ignored},
     gateway::{self, Gateways},
     nodes::{Nodes, addresses},
     select::{Site, ZONE_LABEL},
 };
-use crate::{config::Settings, gateway as api};
+use crate::{config::Settings, gateway as api, model::Key};
 
 /// The plan for one node. It depends on the current objects and settings alone, never on how they came about.
 pub struct Planner {

@@ -3,10 +3,9 @@
 use std::{cell::OnceCell, collections::BTreeSet, net::SocketAddr, sync::Arc};
 
 use super::{
-    Action, Backend, Choice, Endpoint, Family, Hints, Node, Servers, Service, ServicePort, Slice, TrafficPolicy,
-    nodes::Nodes,
+    Action, Backend, Choice, Endpoint, Hints, Node, Servers, Service, ServicePort, Slice, TrafficPolicy, nodes::Nodes,
 };
-use crate::config::Settings;
+use crate::{config::Settings, model::Family};
 
 pub(super) const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 

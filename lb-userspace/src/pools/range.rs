@@ -8,7 +8,7 @@ use std::{
 
 use ipnet::IpNet;
 
-pub use crate::plan::Family;
+pub use crate::model::Family;
 
 impl Family {
     fn address(self, number: u128) -> IpAddr {

@@ -7,14 +7,15 @@ use rustc_hash::FxHashSet;
 use tracing::{info, warn};
 
 use super::{
-    Change, Health, Resource, Watch,
+    Sink,
     decode::{DecodedNode, DecodedService, DecodedSlice, HEADLESS_LABEL},
     gateway_feed::GatewayFeed,
-    state::State,
 };
 use crate::{
     config::Settings,
-    plan::{Key, Kind, NodeNeeds, Object},
+    kube::{Change, Health, Resource, Watch},
+    model::Key,
+    plan::{Kind, NodeNeeds, Object, Planner},
 };
 
 const NODES: &str = "/api/v1/nodes";
@@ -58,6 +59,10 @@ impl Cluster {
         }
     }
 
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
     pub fn is_listed(&self) -> bool {
         self.awaited.is_empty()
             && self.gateways.is_listed()
@@ -65,56 +70,56 @@ impl Cluster {
     }
 
     /// Waits for changes and takes them in. Cancel-safe.
-    pub async fn advance(&mut self, state: &mut State) {
+    pub async fn advance(&mut self, sink: &mut impl Sink) {
         let other_nodes = async {
             match &mut self.other_nodes {
-                Some(nodes) => nodes.advance(state).await,
+                Some(nodes) => nodes.advance(sink).await,
                 None => std::future::pending().await,
             }
         };
         tokio::select! {
-            changes = self.services.next() => self.take(Kind::Service, changes, |s| Object::Service(s.0), state),
+            changes = self.services.next() => self.take(Kind::Service, changes, |s| Object::Service(s.0), sink),
             changes = self.slices.next() => {
-                self.take(Kind::EndpointSlice, changes, |slice| Object::EndpointSlice(slice.0), state);
+                self.take(Kind::EndpointSlice, changes, |slice| Object::EndpointSlice(slice.0), sink);
             }
             changes = self.own_node.next() => {
                 let listed = changes.iter().any(|change| matches!(change, Change::Listed));
-                self.take(Kind::Node, changes, |node| Object::Node(node.whole()), state);
-                if listed && state.planner.own_node().is_none() {
-                    let name = &state.planner.settings().node_name;
+                self.take(Kind::Node, changes, |node| Object::Node(node.whole()), sink);
+                if listed && sink.planner().own_node().is_none() {
+                    let name = &sink.planner().settings().node_name;
                     warn!("there is no Node {name:?}, so no zone is known and no endpoint may be local; check --node-name");
                 }
             }
             () = other_nodes => {}
-            changes = self.gateways.next(self.awaited.is_empty()) => self.gateways.take(changes, state),
+            changes = self.gateways.next(self.awaited.is_empty()) => self.gateways.take(changes, sink),
         }
-        self.follow_needs(state);
+        self.follow_needs(sink);
     }
 
-    fn take<T>(&mut self, kind: Kind, changes: Vec<Change<T>>, object: fn(T) -> Object, state: &mut State) {
+    fn take<T>(&mut self, kind: Kind, changes: Vec<Change<T>>, object: fn(T) -> Object, sink: &mut impl Sink) {
         for change in changes {
             match change {
-                Change::Put(key, decoded) => state.put(&key, object(decoded)),
-                Change::Delete(key) => state.remove(kind, &key),
+                Change::Put(key, decoded) => sink.put(&key, object(decoded)),
+                Change::Delete(key) => sink.remove(kind, &key),
                 Change::Listed => self.awaited.retain(|&other| other != kind),
             }
         }
     }
 
     /// Starts, widens or ends the watch on all Nodes.
-    pub fn follow_needs(&mut self, state: &mut State) {
+    pub fn follow_needs(&mut self, sink: &mut impl Sink) {
         // Needs grow all through the first listing, and each growth would list the Nodes again.
         if self.awaited.contains(&Kind::Service) {
             return;
         }
-        let needs = state.planner.node_needs();
-        let known = |state: &State| state.planner.other_nodes().cloned().collect::<FxHashSet<_>>();
+        let needs = sink.planner().node_needs();
+        let known = |planner: &Planner| planner.other_nodes().cloned().collect::<FxHashSet<_>>();
         match &self.other_nodes {
             None if needs.is_empty() => {}
             Some(_) if needs.is_empty() => {
                 info!("no longer watching all Nodes");
                 self.other_nodes = None;
-                forget(known(state), state);
+                forget(known(sink.planner()), sink);
             }
             Some(nodes) if nodes.kept.covers(&needs) => {}
             _ => {
@@ -122,32 +127,32 @@ impl Cluster {
                 let resource =
                     if needs.addresses { Resource::new(NODES) } else { Resource::new(NODES).metadata_only() };
                 let watch = Watch::start(&self.client, resource, self.timeout, &self.health);
-                self.other_nodes = Some(OtherNodes { watch, kept: needs, unconfirmed: Some(known(state)) });
+                self.other_nodes = Some(OtherNodes { watch, kept: needs, unconfirmed: Some(known(sink.planner())) });
             }
         }
     }
 }
 
 impl OtherNodes {
-    async fn advance(&mut self, state: &mut State) {
+    async fn advance(&mut self, sink: &mut impl Sink) {
         for change in self.watch.next().await {
             match change {
-                Change::Put(key, _) | Change::Delete(key) if *key.name == *state.planner.settings().node_name => {}
+                Change::Put(key, _) | Change::Delete(key) if *key.name == *sink.planner().settings().node_name => {}
                 Change::Put(key, node) => {
                     if let Some(unconfirmed) = &mut self.unconfirmed {
                         unconfirmed.remove(&key.name);
                     }
-                    state.put(&key, Object::Node(node.trimmed(&self.kept)));
+                    sink.put(&key, Object::Node(node.trimmed(&self.kept)));
                 }
-                Change::Delete(key) => state.remove(Kind::Node, &key),
-                Change::Listed => forget(self.unconfirmed.take().unwrap_or_default(), state),
+                Change::Delete(key) => sink.remove(Kind::Node, &key),
+                Change::Listed => forget(self.unconfirmed.take().unwrap_or_default(), sink),
             }
         }
     }
 }
 
-fn forget(nodes: FxHashSet<Arc<str>>, state: &mut State) {
+fn forget(nodes: FxHashSet<Arc<str>>, sink: &mut impl Sink) {
     for name in nodes {
-        state.remove(Kind::Node, &Key::new("", name));
+        sink.remove(Kind::Node, &Key::new("", name));
     }
 }

@@ -15,11 +15,12 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::time::{self, Instant};
 use tracing::{debug, warn};
 
-use super::{
-    FileWatch, Health, MAX_MANIFEST_BYTES, Manifest, decode::Id, defined_again, documents, health::Tracker,
-    manifest_files, state::State,
+use super::{MAX_MANIFEST_BYTES, Manifest, Sink, decode::Id, defined_again, manifest_files};
+use crate::{
+    files::{FileWatch, documents},
+    kube::{Health, Tracker},
+    plan::Object,
 };
-use crate::plan::Object;
 
 /// Editors remove or empty a file on the way to saving it, so that counts only once it has lasted this long.
 const VANISH_GRACE: Duration = Duration::from_millis(100);
@@ -55,7 +56,7 @@ pub(super) struct Files {
 
 impl Files {
     /// Fails if a path cannot be read, or holds files and none that parses.
-    pub fn start(paths: Vec<PathBuf>, withheld: bool, health: &Health, state: &mut State) -> Result<Self> {
+    pub fn start(paths: Vec<PathBuf>, withheld: bool, health: &Health, sink: &mut impl Sink) -> Result<Self> {
         let watch = FileWatch::new(paths.iter().cloned());
         paths.iter().try_for_each(|path| manifest_files(path).map(drop)).context("check --manifests")?;
         let (files, definitions, problems, recheck) = Default::default();
@@ -69,7 +70,7 @@ impl Files {
             recheck,
             withheld,
         };
-        let problems = this.scan(state);
+        let problems = this.scan(sink);
         for index in 0..this.paths.len() {
             let files = this.files.iter().filter(|(place, _)| place.0 == index);
             let errors: Option<Vec<_>> = files.map(|(_, file)| file.error.as_deref()).collect();
@@ -86,12 +87,12 @@ impl Files {
     }
 
     /// Waits for a change and takes it in. Cancel-safe.
-    pub async fn advance(&mut self, state: &mut State) {
+    pub async fn advance(&mut self, sink: &mut impl Sink) {
         match self.recheck {
             Some(deadline) => drop(time::timeout_at(deadline, self.watch.changed()).await),
             None => self.watch.changed().await,
         }
-        let problems = self.scan(state);
+        let problems = self.scan(sink);
         self.report(problems);
     }
 
@@ -113,7 +114,7 @@ impl Files {
     }
 
     /// Takes in all files at once, so that an object can move between two without a gap. Returns what is wrong.
-    fn scan(&mut self, state: &mut State) -> Vec<String> {
+    fn scan(&mut self, sink: &mut impl Sink) -> Vec<String> {
         let (mut problems, mut touched) = (Vec::new(), FxHashSet::default());
         let mut before = std::mem::take(&mut self.files);
         self.recheck = None;
@@ -149,8 +150,8 @@ impl Files {
         }
         for id in touched {
             match self.definitions.get(&id).and_then(|definitions| definitions.last()) {
-                Some((_, object)) => state.put(&id.1, object.clone()),
-                None => state.remove(id.0, &id.1),
+                Some((_, object)) => sink.put(&id.1, object.clone()),
+                None => sink.remove(id.0, &id.1),
             }
         }
         problems

@@ -6,8 +6,8 @@ use kube::Client;
 use tokio::time::{Instant, timeout_at};
 use tracing::warn;
 
-use super::{GatewayChange, GatewayWatch, Health, state::State};
-use crate::{gateway::Kind, plan};
+use super::{GatewayChange, GatewayWatch, Sink};
+use crate::{gateway::Kind, kube::Health, plan};
 
 /// How long the first plan waits for these kinds once Services are listed. Without a wait, a restart would take
 /// Gateways down for a moment; without a limit, a broken custom resource would hold up every Service.
@@ -46,15 +46,15 @@ impl GatewayFeed {
         })
     }
 
-    pub fn take(&mut self, changes: Vec<GatewayChange>, state: &mut State) {
+    pub fn take(&mut self, changes: Vec<GatewayChange>, sink: &mut impl Sink) {
         let widens = changes.iter().any(|(id, _)| matches!(id.kind, Kind::GatewayClass | Kind::Gateway));
         for (id, version) in changes {
             match version {
-                Some((object, _)) => state.put(&id.name, plan::Object::GatewayApi(id.kind, object.into())),
-                None => state.remove(plan::Kind::GatewayApi(id.kind), &id.name),
+                Some((object, _)) => sink.put(&id.name, plan::Object::GatewayApi(id.kind, object.into())),
+                None => sink.remove(plan::Kind::GatewayApi(id.kind), &id.name),
             }
         }
-        let store = state.planner.gateways();
+        let store = sink.planner().gateways();
         if widens && store.has_class() {
             for kind in [Kind::Gateway, Kind::TcpRoute, Kind::UdpRoute, Kind::ReferenceGrant] {
                 self.watch.follow(kind);

@@ -12,8 +12,10 @@ use kube::Client;
 use serde_json::Value;
 use tracing::warn;
 
-use super::{Change, Health, Resource, Watch};
-use crate::gateway::{Id, Kind, Object, Origin};
+use crate::{
+    gateway::{Id, Kind, Object, Origin},
+    kube::{Change, Health, Resource, Watch},
+};
 
 /// An object's new version, with the manifest that it was trimmed from. `None` if it is gone.
 pub type GatewayChange = (Id, Option<(Object, Value)>);

@@ -8,11 +8,8 @@ use std::{
 use anyhow::{Context, Result};
 use rustc_hash::FxHashSet;
 
-use super::{
-    decode::{Id, Outcome, decode},
-    documents,
-};
-use crate::plan::Object;
+use super::decode::{Id, Outcome, decode};
+use crate::{files::documents, plan::Object};
 
 /// The largest manifest file.
 pub const MAX_MANIFEST_BYTES: u64 = 256 << 20;

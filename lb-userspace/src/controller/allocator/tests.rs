@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use super::*;
 use crate::{
     controller::claim::{ProblemKind, Request},
-    plan::{Owner, OwnerKind, Protocol},
+    model::Protocol,
+    plan::{Owner, OwnerKind},
     pools::Family::{V4, V6},
 };
 

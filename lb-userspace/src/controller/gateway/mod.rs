@@ -15,9 +15,11 @@ use super::{
 };
 use crate::{
     gateway::{Condition, Id, Kind, ResolvedGateway, ServicePorts, Store, class_accepted},
-    plan::{Key, Owner, OwnerKind, Protocol},
+    kube::{Mirror, Resource},
+    model::{Key, Protocol},
+    plan::{Owner, OwnerKind},
     pools::Labels,
-    source::{GatewayChange, GatewayWatch, Mirror, PROXY_NAME_LABEL, Resource},
+    source::{GatewayChange, GatewayWatch, PROXY_NAME_LABEL},
 };
 
 /// Gateway API's name for the finalizer that keeps a class while Gateways use it.

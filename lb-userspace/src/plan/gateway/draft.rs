@@ -8,9 +8,10 @@ use super::{
 };
 use crate::{
     gateway::{Backends, Condition, Id, Origin, ResolvedGateway, Share},
+    model::{Family, Key, Protocol},
     plan::{
-        Action, Annotations, Choice, Family, Frontend, FrontendKind, FrontendOptions, Key, Notice, Planner, Protocol,
-        Servers, Service, ServicePlan, TrafficPolicy,
+        Action, Annotations, Choice, Frontend, FrontendKind, FrontendOptions, Notice, Planner, Servers, Service,
+        ServicePlan, TrafficPolicy,
         select::{Selection, Site, empty_choice},
     },
 };

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::plan::{Action, Backend, Choice, Key, select::empty_choice};
+use crate::{
+    model::Key,
+    plan::{Action, Backend, Choice, select::empty_choice},
+};
 
 /// What all weights sum to at most, before the smallest are rounded up to 1.
 const SCALE: u128 = 1 << 30;

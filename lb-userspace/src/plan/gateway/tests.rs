@@ -5,7 +5,8 @@ use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 use crate::{
     config::Settings,
     gateway,
-    plan::{Action, Choice, Frontend, Key, Kind, Planner, ServicePlan},
+    model::Key,
+    plan::{Action, Choice, Frontend, Kind, Planner, ServicePlan},
     source::Manifest,
 };
 

@@ -1,7 +1,7 @@
 //! kube-proxy's selection, case by case.
 
 use super::*;
-use crate::source::documents;
+use crate::files::documents;
 
 #[test]
 fn every_selection_case_holds() {

@@ -6,8 +6,8 @@ use serde_json::Value;
 use super::{DecodedNode, DecodedService, DecodedSlice, fields::*, spelling};
 use crate::{
     gateway::{self, Origin},
-    plan::{Key, Kind, Object, is_dns_name},
-    source::names::intern,
+    model::{Key, intern, is_dns_name},
+    plan::{Kind, Object},
 };
 
 pub type Id = (Kind, Key);

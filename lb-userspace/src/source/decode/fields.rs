@@ -8,8 +8,8 @@ use serde::{
 };
 
 use crate::{
-    plan::{self, ANNOTATION_PREFIX, parse_ip},
-    source::names::intern,
+    model::{intern, parse_ip},
+    plan::{self, ANNOTATION_PREFIX},
 };
 
 pub const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-name";

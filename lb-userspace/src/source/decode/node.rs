@@ -6,8 +6,8 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use super::fields::*;
 use crate::{
-    plan::{Node, NodeNeeds, parse_cidr},
-    source::names::intern,
+    model::{intern, parse_cidr},
+    plan::{Node, NodeNeeds},
 };
 
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
@@ -17,7 +17,7 @@ const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 pub(in crate::source) struct DecodedNode {
     metadata: NodeMetadata,
     spec: Option<Spec>,
-    status: Option<Status>,
+    status: Option<NodeStatus>,
 }
 
 #[derive(Deserialize)]
@@ -45,7 +45,7 @@ struct Taint {
 
 #[derive(Deserialize)]
 #[serde(expecting = "a mapping")]
-struct Status {
+struct NodeStatus {
     addresses: List<NodeAddress>,
 }
 

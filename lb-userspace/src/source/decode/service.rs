@@ -6,9 +6,9 @@ use serde::Deserialize;
 
 use super::fields::*;
 use crate::{
-    plan::{Annotations, Family, Notice, Protocol, Service, ServicePort, parse_cidr, parse_ip},
+    model::{Family, Protocol, intern, parse_cidr, parse_ip},
+    plan::{Annotations, Notice, Service, ServicePort},
     pools::ALLOCATED_CONDITION,
-    source::names::intern,
 };
 
 const DEFAULT_AFFINITY: Duration = Duration::from_secs(10_800);
@@ -22,7 +22,7 @@ pub(in crate::source) struct DecodedService(pub Arc<Service>);
 struct Wire {
     metadata: Metadata,
     spec: Spec,
-    status: Option<Status>,
+    status: Option<ServiceStatus>,
 }
 
 #[derive(Deserialize)]
@@ -68,7 +68,7 @@ struct ClientIp {
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", expecting = "a mapping")]
-struct Status {
+struct ServiceStatus {
     load_balancer: Option<LoadBalancer>,
     conditions: List<Condition>,
 }

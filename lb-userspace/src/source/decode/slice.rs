@@ -6,8 +6,8 @@ use serde::Deserialize;
 
 use super::fields::*;
 use crate::{
-    plan::{Endpoint, Family, Hints, Notice, Protocol, Slice, SlicePort, slice_weight},
-    source::names::intern,
+    model::{Family, Protocol, intern},
+    plan::{Endpoint, Hints, Notice, Slice, SlicePort, slice_weight},
 };
 
 #[derive(Deserialize)]

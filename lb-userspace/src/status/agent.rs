@@ -6,12 +6,13 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{announce, dataplane::pins::PinDir, host::Role};
+use super::Announcements;
+use crate::{dataplane::pins::PinDir, host::Role};
 
 /// Missing fields take their defaults, so that one version can read another's.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Status {
+pub struct AgentStatus {
     pub version: String,
     pub node: String,
     /// The hooks run this agent's generation, which holds a full plan.
@@ -32,7 +33,7 @@ pub struct Status {
     pub devices: Vec<DeviceStatus>,
     pub node_port_addresses: Vec<IpAddr>,
     pub snat_ports: Vec<String>,
-    pub announcements: announce::Status,
+    pub announcements: Announcements,
     pub netlink_overruns: u64,
     pub aborted_sockets: u64,
     pub warnings: Vec<String>,
@@ -67,7 +68,7 @@ impl DeviceStatus {
     }
 }
 
-impl Status {
+impl AgentStatus {
     /// `None` if no agent has got as far as writing one.
     pub fn read(pins: &PinDir) -> Result<Option<Self>> {
         let cannot = || format!("cannot read the status in {}", pins.path().display());

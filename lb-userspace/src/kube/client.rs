@@ -55,12 +55,12 @@ pub async fn connect(kubeconfig: Option<&Path>, api_server: Option<&str>) -> Res
     client_for(client_config(kubeconfig, api_server).await?)
 }
 
-pub(super) fn client_for(config: Config) -> Result<Client> {
+pub(crate) fn client_for(config: Config) -> Result<Client> {
     let url = config.cluster_url.clone();
     Client::try_from(config).with_context(|| format!("cannot use the credentials for the API server at {url}"))
 }
 
-pub(super) async fn client_config(kubeconfig: Option<&Path>, api_server: Option<&str>) -> Result<Config> {
+pub(crate) async fn client_config(kubeconfig: Option<&Path>, api_server: Option<&str>) -> Result<Config> {
     let url = api_server.map(parse_url).transpose()?;
     let options = KubeConfigOptions::default();
     let mut config = match kubeconfig {

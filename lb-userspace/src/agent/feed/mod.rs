@@ -1,27 +1,24 @@
 //! The source and the planner, running on their own thread and handing the agent batches of changes.
 
+mod batch;
+mod events;
+mod state;
+#[cfg(test)]
+mod tests;
+
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use futures::FutureExt;
 use tokio::sync::mpsc;
-use tracing::info;
 
-use super::{
-    ApiThread, Batch, Health,
-    client::{client_config, client_for},
-    cluster::Cluster,
-    events::Recorder,
-    files::Files,
-    state::State,
-};
+pub use self::batch::{Batch, NodeFacts};
+use self::{events::Recorder, state::State};
 use crate::{
     config::Settings,
+    kube::{ApiThread, Health},
     plan::{Notice, Owner},
+    source::Source,
 };
-
-/// How many groups of changes that are already waiting may join a batch.
-const MAX_GATHER: usize = 64;
 
 /// The agent's end of the source. Dropping it ends the source.
 pub struct Feed {
@@ -87,29 +84,8 @@ impl Feed {
     }
 }
 
-enum Origin {
-    Cluster(Box<Cluster>),
-    Files(Box<Files>),
-}
-
-impl Origin {
-    async fn advance(&mut self, state: &mut State) {
-        match self {
-            Self::Cluster(cluster) => cluster.advance(state).await,
-            Self::Files(files) => files.advance(state).await,
-        }
-    }
-
-    fn is_listed(&self) -> bool {
-        match self {
-            Self::Cluster(cluster) => cluster.is_listed(),
-            Self::Files(files) => files.is_listed(),
-        }
-    }
-}
-
 struct Worker {
-    origin: Origin,
+    source: Source,
     state: State,
     recorder: Recorder,
 }
@@ -117,22 +93,15 @@ struct Worker {
 impl Worker {
     async fn start(settings: Arc<Settings>, resuming: bool, health: &Health) -> Result<Self> {
         let mut state = State::new(settings.clone());
-        if !settings.manifests.is_empty() {
-            let files = Files::start(settings.manifests.clone(), resuming, health, &mut state)?;
-            return Ok(Self { origin: Origin::Files(files.into()), state, recorder: Recorder::start(None) });
-        }
-        let config = client_config(settings.kubeconfig.as_deref(), settings.api_server.as_deref()).await?;
-        info!("reading Services from the API server at {}", config.cluster_url);
-        let client = client_for(config)?;
-        let cluster = Cluster::start(client.clone(), &settings, health);
-        Ok(Self { origin: Origin::Cluster(cluster.into()), state, recorder: Recorder::start(Some(client)) })
+        let source = Source::start(&settings, resuming, health, &mut state).await?;
+        Ok(Self { recorder: Recorder::start(source.client()), source, state })
     }
 
     async fn run(mut self, batches: mpsc::Sender<Batch>, mut commands: mpsc::UnboundedReceiver<Command>) {
         loop {
             tokio::select! {
                 biased;
-                Ok(permit) = batches.reserve(), if self.state.has_news(self.origin.is_listed()) => {
+                Ok(permit) = batches.reserve(), if self.state.has_news(self.source.is_listed()) => {
                     permit.send(self.batch());
                 }
                 command = commands.recv() => match command {
@@ -140,20 +109,14 @@ impl Worker {
                     Some(Command::Report(owner, notice)) => self.recorder.report(&owner, &notice, &self.state.planner),
                     None => return,
                 },
-                () = self.origin.advance(&mut self.state) => {}
+                () = self.source.advance(&mut self.state) => {}
             }
         }
     }
 
     fn batch(&mut self) -> Batch {
-        if let Origin::Cluster(cluster) = &mut self.origin {
-            for _ in 0..MAX_GATHER {
-                if cluster.advance(&mut self.state).now_or_never().is_none() {
-                    break;
-                }
-            }
-        }
-        let batch = self.state.batch(self.origin.is_listed());
+        self.source.gather(&mut self.state);
+        let batch = self.state.batch(self.source.is_listed());
         self.recorder.planned(&batch.changes, &self.state.planner);
         batch
     }
@@ -161,8 +124,6 @@ impl Worker {
     fn reconfigure(&mut self, settings: &Settings) {
         let node_name = self.state.planner.settings().node_name.clone();
         self.state.planner.reconfigure(Arc::new(Settings { node_name, ..settings.clone() }));
-        if let Origin::Cluster(cluster) = &mut self.origin {
-            cluster.follow_needs(&mut self.state);
-        }
+        self.source.follow_needs(&mut self.state);
     }
 }

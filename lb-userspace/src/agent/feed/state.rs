@@ -9,7 +9,9 @@ use std::{
 use super::{Batch, NodeFacts};
 use crate::{
     config::Settings,
-    plan::{Key, Kind, Node, Object, Planner},
+    model::Key,
+    plan::{Kind, Node, Object, Planner},
+    source::Sink,
 };
 
 pub(super) struct State {
@@ -34,24 +36,6 @@ impl State {
     pub fn new(settings: Arc<Settings>) -> Self {
         let (tally, told_node, told_peers, complete) = Default::default();
         Self { planner: Planner::new(settings), started: SystemTime::now(), tally, told_node, told_peers, complete }
-    }
-
-    pub fn put(&mut self, key: &Key, object: Object) {
-        let (kind, trigger_time) = match &object {
-            Object::Service(_) => (Some(Kind::Service), None),
-            Object::EndpointSlice(slice) => (Some(Kind::EndpointSlice), slice.trigger_time),
-            _ => (None, None),
-        };
-        if self.planner.put(key, object) {
-            self.count(kind);
-            self.tally.trigger_times.extend(trigger_time.filter(|&time| time >= self.started));
-        }
-    }
-
-    pub fn remove(&mut self, kind: Kind, key: &Key) {
-        if self.planner.remove(kind, key) {
-            self.count(Some(kind));
-        }
     }
 
     fn count(&mut self, kind: Option<Kind>) {
@@ -90,6 +74,30 @@ impl State {
             service_changes: tally.services,
             endpoint_changes: tally.slices,
         }
+    }
+}
+
+impl Sink for State {
+    fn put(&mut self, key: &Key, object: Object) {
+        let (kind, trigger_time) = match &object {
+            Object::Service(_) => (Some(Kind::Service), None),
+            Object::EndpointSlice(slice) => (Some(Kind::EndpointSlice), slice.trigger_time),
+            _ => (None, None),
+        };
+        if self.planner.put(key, object) {
+            self.count(kind);
+            self.tally.trigger_times.extend(trigger_time.filter(|&time| time >= self.started));
+        }
+    }
+
+    fn remove(&mut self, kind: Kind, key: &Key) {
+        if self.planner.remove(kind, key) {
+            self.count(Some(kind));
+        }
+    }
+
+    fn planner(&self) -> &Planner {
+        &self.planner
     }
 }
 

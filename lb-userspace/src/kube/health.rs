@@ -57,7 +57,7 @@ impl Health {
     }
 
     /// Adds a source, which counts until the returned value is dropped.
-    pub(super) fn track(&self, patience: Duration) -> Tracker {
+    pub(crate) fn track(&self, patience: Duration) -> Tracker {
         let contact = Arc::new(Mutex::new(Contact { heard: Instant::now(), patience, problem: None }));
         let mut shared = lock(&self.0);
         shared.contacts.retain(|contact| contact.strong_count() > 0);
@@ -67,7 +67,7 @@ impl Health {
 }
 
 /// The writing end for one source.
-pub(super) struct Tracker {
+pub(crate) struct Tracker {
     health: Health,
     contact: Arc<Mutex<Contact>>,
 }

@@ -9,7 +9,7 @@ use crate::pools::Announce;
 /// Empty on a node whose plan has never held an allocated address.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Status {
+pub struct Announcements {
     pub addresses: Vec<AddressStatus>,
     /// The nodes of L2 pools, as this one sees them.
     pub members: Vec<Member>,
@@ -39,7 +39,7 @@ pub struct Member {
     pub alive: bool,
 }
 
-impl Status {
+impl Announcements {
     /// Leaves what is still true once the agent has stopped: its routes.
     pub fn forget_agent(&mut self) {
         let mut addresses = std::mem::take(self).addresses;
@@ -64,7 +64,7 @@ impl fmt::Display for AddressStatus {
 }
 
 /// Whole lines, and none at all when there is nothing to say.
-impl fmt::Display for Status {
+impl fmt::Display for Announcements {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if *self == Self::default() {
             return Ok(());

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use tokio::{sync::mpsc, task::AbortHandle};
 
 use super::{Health, reflector::Reflector};
-use crate::plan::Key;
+use crate::model::Key;
 
 /// A collection on the API server.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

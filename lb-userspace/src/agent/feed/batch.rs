@@ -1,4 +1,4 @@
-//! What the source hands to the agent.
+//! What the feed hands to the agent.
 
 use std::{
     collections::BTreeMap,

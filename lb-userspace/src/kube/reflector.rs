@@ -19,10 +19,9 @@ use tracing::{debug, info, warn};
 use super::{
     Change, Health, Resource,
     health::Tracker,
-    names::intern,
     split::{LineSplitter, ListSplitter},
 };
-use crate::plan::Key;
+use crate::model::{Key, intern};
 
 /// Objects in a page. Pages are decoded as they arrive, so this bounds the server's memory, not ours.
 const PAGE_SIZE: &str = "500";
@@ -44,19 +43,19 @@ enum Failure {
     #[error("the API server was silent for {0:?}; check the network path to it")]
     Silent(Duration),
     #[error("the API server answered {}: {}{}", .0.code, .0.message.escape_debug(), .0.remedy())]
-    Refused(Status),
+    Refused(Refusal),
     #[error("the answer is not the JSON of an API server ({0}); check the address (--api-server or --kubeconfig)")]
     Garbled(#[from] serde_json::Error),
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-struct Status {
+struct Refusal {
     code: u16,
     message: String,
 }
 
-impl Status {
+impl Refusal {
     fn remedy(&self) -> &'static str {
         match self.code {
             401 => "; check the token or client certificate",
@@ -142,14 +141,14 @@ impl<T: DeserializeOwned> Reflector<T> {
             match outcome {
                 Ok(()) if lasted => (backoff, pause) = (FIRST_BACKOFF, Duration::ZERO),
                 Ok(()) => {}
-                Err(Failure::Refused(Status { code: 410, .. })) => {
+                Err(Failure::Refused(Refusal { code: 410, .. })) => {
                     debug!("the history of {} has been compacted; listing again", self.resource.path);
                     self.version = None;
                     if resumed {
                         pause = Duration::ZERO;
                     }
                 }
-                Err(Failure::Refused(Status { code: 404, .. })) if self.resource.optional => {
+                Err(Failure::Refused(Refusal { code: 404, .. })) if self.resource.optional => {
                     self.list_as_empty().await;
                     self.heard();
                     pause = ABSENT_POLL.min(self.timeout / 3);
@@ -160,7 +159,7 @@ impl<T: DeserializeOwned> Reflector<T> {
                         warn!("{problem}. Keeping the last known state, and retrying");
                         logged = Instant::now();
                     }
-                    let forbidden = matches!(failure, Failure::Refused(Status { code: 403, .. }));
+                    let forbidden = matches!(failure, Failure::Refused(Refusal { code: 403, .. }));
                     refusals = if forbidden { REFUSALS.min(refusals + 1) } else { 0 };
                     if refusals == REFUSALS && self.resource.optional && !self.listed {
                         self.list_as_empty().await;
@@ -313,11 +312,11 @@ impl<T: DeserializeOwned> Reflector<T> {
             return Ok(response.into_body());
         }
         let text = within(patience, response.into_body().collect_bytes()).await?;
-        let message = match serde_json::from_slice::<Status>(&text) {
+        let message = match serde_json::from_slice::<Refusal>(&text) {
             Ok(status) => status.message,
             Err(_) => code.canonical_reason().unwrap_or_default().to_owned(),
         };
-        Err(Failure::Refused(Status { code: code.as_u16(), message }))
+        Err(Failure::Refused(Refusal { code: code.as_u16(), message }))
     }
 }
 

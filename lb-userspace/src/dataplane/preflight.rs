@@ -4,10 +4,8 @@ use std::fs;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::{
-    dataplane::{attach::Hooks, pins::PinDir},
-    host::{View, sockets},
-};
+use super::{attach::Hooks, pins::PinDir};
+use crate::host::{View, sockets};
 
 const CAPABILITIES: [(&str, u32); 2] = [("CAP_NET_ADMIN", 12), ("CAP_SYS_ADMIN", 21)];
 

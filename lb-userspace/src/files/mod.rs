@@ -1,0 +1,6 @@
+//! The files that users write: reading their documents, and noticing when they change.
+
+pub mod documents;
+mod watch;
+
+pub use watch::FileWatch;

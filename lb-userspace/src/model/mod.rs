@@ -1,0 +1,14 @@
+//! The words that every other folder uses: keys, families, protocols, names and durations. No I/O.
+#![forbid(unsafe_code)]
+
+mod family;
+mod intern;
+mod key;
+mod protocol;
+mod text;
+
+pub use family::Family;
+pub(crate) use intern::intern;
+pub use key::Key;
+pub use protocol::Protocol;
+pub use text::{is_dns_name, is_label_key, parse_cidr, parse_duration, parse_ip};

@@ -1,0 +1,7 @@
+//! The status document, which the agent writes and the commands read.
+
+mod agent;
+mod announcements;
+
+pub use agent::{AgentStatus, DeviceStatus};
+pub use announcements::{AddressStatus, Announcements, Member};
