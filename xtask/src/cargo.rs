@@ -6,9 +6,9 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Error, Result};
 
-use crate::{setup, shell};
+use crate::{bpf, setup, shell};
 
 /// The top of the checkout.
 pub fn workspace() -> &'static Path {
@@ -40,4 +40,12 @@ pub fn build_release() -> Result<PathBuf> {
     shell::step("Building fairlead");
     shell::run(cargo().args(["build", "--release", "--bin", "fairlead"]))?;
     Ok(target_dir()?.join("release/fairlead"))
+}
+
+/// Builds the BPF object that an arm64 agent would embed, and returns its path.
+pub fn build_arm64_programs() -> Result<PathBuf> {
+    shell::step("Building the BPF programs for arm64");
+    let folder = target_dir()?.join("ebpf-arm64");
+    shell::run(bpf::cargo("build", workspace(), &folder, "aarch64").map_err(Error::msg)?.arg("--bin=lb-ebpf"))?;
+    Ok(folder.join(bpf::TARGET).join("bpf/lb-ebpf"))
 }

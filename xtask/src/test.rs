@@ -8,7 +8,13 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{cargo::cargo, setup, shell};
+use crate::{
+    cargo::{build_arm64_programs, cargo},
+    setup, shell,
+};
+
+/// The one test that needs the programs as they are built for arm64.
+const ARM64_TEST: &str = "old_kernel::linux_6_1_has_stack_to_spare_in_both_builds";
 
 pub fn run(args: &[OsString]) -> Result<()> {
     run_with(args, &[])
@@ -19,12 +25,13 @@ pub fn run_with(args: &[OsString], variables: &[(String, String)]) -> Result<()>
     setup::everything()?;
     shell::step("Building the agent and the tests");
     shell::run(cargo().args(["build", "--bins", "--tests"]))?;
+    let arm64 = may_select(args, ARM64_TEST).then(build_arm64_programs).transpose()?;
 
     shell::step("Running the tests");
     let runner = Vec::from_iter(shell::root_prefix()?.iter().map(|word| word.to_string_lossy().into_owned()));
     let runner = format!("target.'cfg(target_os = \"linux\")'.runner = {}", serde_json::to_string(&runner)?);
     let mut command = cargo();
-    command.envs(variables.iter().cloned());
+    command.envs(variables.iter().cloned()).envs(arm64.map(|object| ("FAIRLEAD_ARM64_OBJECT", object)));
     command.args(["test", "--no-fail-fast", "--config", &runner]).args(args).stdout(Stdio::piped());
     let mut child = command.spawn().context("cannot run cargo")?;
     let mut summary = Summary::default();
@@ -41,6 +48,14 @@ pub fn run_with(args: &[OsString], variables: &[(String, String)]) -> Result<()>
     ensure!(status.success(), "the tests failed");
     ensure!(summary.passed > 0 || args.iter().any(|arg| arg == "--list" || arg == "--no-run"), "no test ran");
     Ok(())
+}
+
+/// False if `args` filter the tests by name, and leave `test` out.
+fn may_select(args: &[OsString], test: &str) -> bool {
+    let words = Vec::from_iter(args.iter().map(|arg| arg.to_string_lossy()));
+    let is_value = |at: usize| at > 0 && ["--test", "--package", "-p", "--skip"].contains(&&*words[at - 1]);
+    let mut filters = (0..words.len()).filter(|&at| !words[at].starts_with('-') && !is_value(at)).peekable();
+    filters.peek().is_none() || filters.any(|at| test.contains(&*words[at]))
 }
 
 /// What the test binaries have reported so far.
@@ -67,6 +82,13 @@ impl Summary {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_filter_by_name_leaves_a_test_out() {
+        let selects = |line: &str| may_select(&Vec::from_iter(line.split_whitespace().map(Into::into)), "old::stack");
+        assert_eq!(["", "--test lab", "--test lab -- dns stack", "-- --skip dns"].map(selects), [true; 4]);
+        assert_eq!(["dns", "--test lab dns -- --nocapture"].map(selects), [false; 2]);
+    }
 
     #[test]
     fn the_summary_spans_all_binaries() {

@@ -15,7 +15,7 @@ use std::{
 
 use nix::mount::{MsFlags, mount};
 
-use crate::{Dual, Host, Sandbox, cache_dir, eventually_within, fairlead_bin, tool};
+use crate::{Dual, Host, Sandbox, cache_dir, eventually_within, fairlead_bin, provided_file, tool};
 
 const PROGRAMS: [&str; 5] = ["ip", "tc", "bridge", "nft", "ethtool"];
 /// The guest has no `modprobe`, so all that it may need is loaded at the start.
@@ -37,6 +37,11 @@ pub fn show(line: &str) {
 
 /// Boots the guest and runs the calling test again inside it, where this function runs `scenario`.
 pub fn on_linux(version: &str, scenario: impl FnOnce() + UnwindSafe) {
+    on_linux_with(version, &[], scenario);
+}
+
+/// As [`on_linux`]. The guest also gets each of `files`, which are variables as [`provided_file`] takes them.
+pub fn on_linux_with(version: &str, files: &[&str], scenario: impl FnOnce() + UnwindSafe) {
     if is_guest() && process::id() == 1 {
         let run = || {
             prepare();
@@ -54,7 +59,7 @@ pub fn on_linux(version: &str, scenario: impl FnOnce() + UnwindSafe) {
         }
         unreachable!("the guest did not stop");
     }
-    boot(version, thread::current().name().expect("a test's thread is named after it"));
+    boot(version, files, thread::current().name().expect("a test's thread is named after it"));
 }
 
 fn prepare() {
@@ -70,7 +75,7 @@ fn prepare() {
     }
 }
 
-fn boot(version: &str, test: &str) {
+fn boot(version: &str, files: &[&str], test: &str) {
     assert_eq!(env::consts::ARCH, "x86_64", "the guest runs this machine's programs, which must be for x86-64");
     let root = cache_dir().join(format!("linux-{version}"));
     let is_kernel =
@@ -80,15 +85,16 @@ fn boot(version: &str, test: &str) {
 
     let sandbox = Sandbox::new();
     let initramfs = sandbox.dir().join("initramfs");
-    write_initramfs(&initramfs, &root).expect("write the initramfs");
+    write_initramfs(&initramfs, &root, files).expect("write the initramfs");
     let host = Host::new(&sandbox, sandbox.cgroup().child("qemu"), "qemu", Dual::parse("127.0.0.1", "::1"));
     let mut qemu = host.command(tool("qemu-system-x86_64"));
     qemu.args("-accel tcg -cpu qemu64 -m 1024 -nic none -nodefaults -display none -serial stdio -no-reboot".split(' '));
     // While it is busy, the guest's clock counts instructions, so that a loaded machine sets off none of its timeouts.
     qemu.args(["-icount", "shift=0"]);
+    let variables: String = files.iter().map(|variable| format!("{variable}=/files/{variable} ")).collect();
     qemu.arg("-kernel").arg(kernel).arg("-initrd").arg(&initramfs).arg("-append").arg(format!(
         "console=ttyS0 quiet no_timer_check panic=-1 mitigations=off cryptomgr.notests rdinit=/bin/lab PATH=/bin TERM=dumb \
-         FAIRLEAD_GUEST=1 FAIRLEAD_BIN=/bin/fairlead -- --exact {test} --nocapture"
+         {variables}FAIRLEAD_GUEST=1 FAIRLEAD_BIN=/bin/fairlead -- --exact {test} --nocapture"
     ));
     let qemu = host.spawn("qemu", qemu);
     eventually_within(TIME_LIMIT, "the guest to finish", || qemu.exit_status().ok_or("it still runs"));
@@ -104,10 +110,13 @@ fn files_under(dir: &Path) -> Vec<PathBuf> {
     entries.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
 }
 
-fn write_initramfs(path: &Path, kernel_root: &Path) -> io::Result<()> {
+fn write_initramfs(path: &Path, kernel_root: &Path, files: &[&str]) -> io::Result<()> {
     let mut archive = Cpio { out: BufWriter::new(File::create(path)?), entries: BTreeSet::new() };
     for dir in ["/proc", "/sys", "/dev", "/tmp", "/run"] {
         archive.folder(Path::new(dir))?;
+    }
+    for variable in files {
+        archive.file(&Path::new("/files").join(variable), &provided_file(variable))?;
     }
     let ours = [("lab", env::current_exe()?), ("fairlead", fairlead_bin())];
     for (name, program) in PROGRAMS.map(|name| (name, tool(name))).into_iter().chain(ours) {

@@ -15,6 +15,12 @@ pub fn fairlead_bin() -> PathBuf {
     found.unwrap_or_else(|| panic!("no `fairlead` beside {}: run `cargo build`, or set FAIRLEAD_BIN", this.display()))
 }
 
+/// A file that `cargo xtask` builds for a test, and names in `variable`.
+#[track_caller]
+pub fn provided_file(variable: &str) -> PathBuf {
+    env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set: run this test through `cargo xtask`")).into()
+}
+
 /// The folder outside the checkout where `cargo xtask` keeps what it sets up.
 pub fn cache_dir() -> PathBuf {
     let under = |name, rest| env::var_os(name).map(|dir| Path::new(&dir).join(rest));

@@ -2,14 +2,22 @@
 //!
 //! That kernel also has VLAN, IPIP and bond devices, which the machine's own may lack.
 
-use std::net::SocketAddr;
+mod verifier;
+
+use std::{fs, net::SocketAddr};
 
 use lb_tests::{Family::*, Protocol::*, *};
+use lb_userspace::dataplane::kernel::OBJECT;
 use nix::sys::signal::Signal;
+
+use self::verifier::Linked;
 
 /// Half of what the verifier allows.
 const MAX_VERIFIED_INSTRUCTIONS: u32 = 500_000;
 const PROGRAMS: usize = 11;
+/// What the verifier allows a chain of calls, and how much of that every program must leave for later work.
+const STACK_BYTES: u32 = 512;
+const SPARE_STACK_BYTES: u32 = 0;
 
 fn check_instruction_counts(node: &Node) {
     let kernel = node.read("/proc/sys/kernel/osrelease");
@@ -28,6 +36,33 @@ fn the_verifier_has_room_to_spare_on_this_kernel() {
     let lab = Lab::builder().agent_flag("--socket-lb", "all").agent_flag("--max-flows", 1024).build();
     lab.node(1).restart_agent(&["--max-flows=2048"]);
     check_instruction_counts(lab.node(1));
+}
+
+/// The programs for arm64 differ in their memory barriers. Its verifier is the same, so an x86-64 guest can judge them.
+#[test]
+fn linux_6_1_has_stack_to_spare_in_both_builds() {
+    on_linux_with("6.1", &["FAIRLEAD_ARM64_OBJECT"], || {
+        let lab = Lab::builder().agent_flag("--socket-lb", "all").agent_flag("--max-flows", 1024).build();
+        let n1 = lab.node(1);
+        n1.restart_agent(&["--max-flows=2048"]);
+        let arm64 = fs::read(provided_file("FAIRLEAD_ARM64_OBJECT")).expect("the object for arm64");
+
+        let mut too_large = Vec::new();
+        for (build, elf) in [("x86-64", OBJECT), ("arm64", &arm64)] {
+            let object = Linked::beside(n1, elf);
+            for (pin, program) in n1.programs() {
+                let verified = object.verify(program.name_as_str().expect("a name"));
+                let (bytes, instructions) = (verified.deepest.bytes(), verified.instructions);
+                let line = format!("{build:<6} {pin:<13} {instructions:>7} instructions, {bytes:>3} bytes of stack");
+                show(&format!("Linux 6.1: {line}: {}", verified.deepest));
+                if bytes + SPARE_STACK_BYTES > STACK_BYTES || instructions > MAX_VERIFIED_INSTRUCTIONS {
+                    too_large.push(line);
+                }
+            }
+        }
+        let limits = format!("{MAX_VERIFIED_INSTRUCTIONS} instructions or {} bytes", STACK_BYTES - SPARE_STACK_BYTES);
+        assert!(too_large.is_empty(), "these take more than {limits}: {too_large:#?}");
+    });
 }
 
 #[test]
@@ -85,7 +120,7 @@ fn linux_6_1_loads_forwards_and_restarts() {
 fn linux_6_12_loads_and_forwards() {
     on_linux("6.12", || {
         // As on hardened hosts. The setting is the guest's own.
-        std::fs::write("/proc/sys/net/core/bpf_jit_harden", "2").unwrap();
+        fs::write("/proc/sys/net/core/bpf_jit_harden", "2").unwrap();
         let small = Lab::builder().agent_flag("--max-endpoints", 1024).agent_flag("--max-flows", 4096);
         let lab = small.agent_flag("--socket-lb", "all").nodes(2).hook(Hook::Xdp).without_agents().build();
         let (n1, near, far) = (lab.node(1), lab.node(1).pod("near"), lab.node(2).pod("far"));
