@@ -7,11 +7,15 @@ use tracing::{info, warn};
 
 use super::{feed::NodeFacts, report::Report};
 use crate::{
-    config::Settings,
+    config::{Settings, SocketLb},
     dataplane::HostFacts,
     host::{self, Device, Ports, Role, SHARED_SNAT_PORTS, View, Wishes, conntrack, sockets},
     sys::sysctl,
 };
+
+const MESH_WARNING: &str = "socketLB is all, so pods connect straight to endpoints: the sidecars of a service mesh \
+                            (Istio, Linkerd) never see a Service's address, and skip its routes and policies. With a \
+                            mesh, set socketLB to host";
 
 pub(super) struct Node {
     object: NodeFacts,
@@ -89,9 +93,10 @@ impl Node {
         let cluster_cidrs = [&settings.cluster_cidrs[..], &self.object.pod_cidrs].concat();
         let wishes = Wishes { cluster_cidrs: &cluster_cidrs, ..Wishes::new(settings, &self.object.addresses) };
         let devices = host::classify(view, &wishes);
-        let node_port_addresses = host::node_port_addresses(view, &wishes, &settings.node_port_addresses);
+        let node_port_addresses = host::selected_node_port_addresses(view, &wishes, settings);
         let primary_addresses = host::primary_addresses(view, &wishes);
         report.warn("devices", no_outside_device(&devices, settings));
+        report.warn("socketLB", (settings.socket_lb == SocketLb::All).then(|| MESH_WARNING.into()));
         report.warn("br_netfilter", no_bridge_netfilter(view, &devices));
 
         let facts = HostFacts {

@@ -44,11 +44,11 @@ impl RunArgs {
                 layers.push(Source::Env, field, value.into(), field.variable());
             }
         }
-        kube_proxy::translate_flags(&self.kube_proxy_flags, &mut layers)?;
         for (name, value) in &self.flags {
             let field = Field::named(name).ok_or_else(|| anyhow!("no setting is called {name}"))?;
             layers.push(Source::Flag, field, value.clone(), format!("--{}", field.flag));
         }
+        kube_proxy::translate_flags(&self.kube_proxy_flags, &mut layers)?;
         merge::merge(layers)
     }
 

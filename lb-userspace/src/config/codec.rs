@@ -13,8 +13,6 @@ use ipnet::IpNet;
 use jiff::SignedDuration;
 use serde_json::{Value, json};
 
-use super::NodePortAddresses;
-
 pub(super) trait Codec<T>: Send + Sync + 'static {
     /// The error says what was expected.
     fn read(&self, value: &Value) -> Result<T, String>;
@@ -318,35 +316,6 @@ impl Codec<Vec<PathBuf>> for FilePaths {
     }
     fn placeholder(&self) -> String {
         "PATH".into()
-    }
-}
-
-pub(super) struct NodePortSelection;
-
-impl Codec<NodePortAddresses> for NodePortSelection {
-    fn read(&self, value: &Value) -> Result<NodePortAddresses, String> {
-        let words = List(Text("", "", |_| true)).read(value).unwrap_or_default();
-        match words.as_slice() {
-            [word] if word.eq_ignore_ascii_case("primary") => Ok(NodePortAddresses::Primary),
-            [word] if word.eq_ignore_ascii_case("all") => Ok(NodePortAddresses::All),
-            _ => match List(Cidr).read(value).map_err(|error| format!("{error}, or `primary` alone"))? {
-                cidrs if cidrs.is_empty() => Ok(NodePortAddresses::All),
-                cidrs => Ok(NodePortAddresses::Cidrs(cidrs)),
-            },
-        }
-    }
-    fn show(&self, value: &NodePortAddresses) -> Value {
-        match value {
-            NodePortAddresses::All => json!([]),
-            NodePortAddresses::Primary => json!(["primary"]),
-            NodePortAddresses::Cidrs(cidrs) => json!(cidrs),
-        }
-    }
-    fn schema(&self) -> Value {
-        List(Cidr).schema()
-    }
-    fn placeholder(&self) -> String {
-        "CIDR,...|primary".into()
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 
-use super::{Forwarding, Settings, SocketLb, XdpMode, codec::*};
+use super::{Forwarding, Netfilter, Settings, SocketLb, XdpMode, codec::*, node_ports};
 use crate::logging::{LogFormat, LogLevel};
 
 /// The kinds of document that may hold a field.
@@ -50,11 +50,28 @@ impl Field {
     }
 }
 
-fn field<T: 'static>(
+fn field<T: Clone + 'static>(
     name: &'static str,
     flag: &'static str,
     scope: Scope,
     place: fn(&mut Settings) -> &mut T,
+    codec: impl Codec<T>,
+    help: &'static str,
+) -> Field {
+    let store = move |settings: &mut Settings, value| *place(settings) = value;
+    let fetch = move |settings: &Settings| place(&mut settings.clone()).clone();
+    computed(name, flag, scope, (store, fetch), codec, help)
+}
+
+/// A setting that is not simply one field of `Settings`.
+fn computed<T: 'static>(
+    name: &'static str,
+    flag: &'static str,
+    scope: Scope,
+    (store, fetch): (
+        impl Fn(&mut Settings, T) + Send + Sync + 'static,
+        impl Fn(&Settings) -> T + Send + Sync + 'static,
+    ),
     codec: impl Codec<T>,
     help: &'static str,
 ) -> Field {
@@ -69,8 +86,8 @@ fn field<T: 'static>(
         fixed: false,
         placeholder: reader.placeholder(),
         schema: reader.schema(),
-        set: Box::new(move |settings, value| reader.read(value).map(|value| *place(settings) = value)),
-        get: Box::new(move |settings| writer.show(place(&mut settings.clone()))),
+        set: Box::new(move |settings, value| reader.read(value).map(|value| store(settings, value))),
+        get: Box::new(move |settings| writer.show(&fetch(settings))),
     }
 }
 
@@ -130,7 +147,12 @@ pub(super) static FIELDS: LazyLock<Vec<Field>> = LazyLock::new(|| {
             "Node labels, nearest first, that narrow the backends of Services with no keys of their own."),
         field("socketLB", "socket-lb", Shared, |s| &mut s.socket_lb,
             OneOf(&[("host", SocketLb::Host), ("all", SocketLb::All), ("off", SocketLb::Off)]),
-            "Whose connections are balanced at connect time: the host's, also pods' TCP, or nobody's."),
+            "Whose connections are balanced at connect time: the host's, also pods' TCP, or nobody's. \
+             With all, a service mesh's sidecars see endpoints in place of Services."),
+        field("masqueradeAll", "masquerade-all", Shared, |s| &mut s.masquerade_all, Switch,
+            "Hide every client behind the node's address, but outside clients under externalTrafficPolicy Local."),
+        field("externalIPs", "external-ips", Shared, |s| &mut s.external_ips, Switch,
+            "Serve the externalIPs of Services."),
         field("forwarding", "forwarding", Shared, |s| &mut s.forwarding,
             OneOf(&[("nat", Forwarding::Nat), ("dsr", Forwarding::Dsr)]),
             "How outside traffic reaches a backend on another node, for Services with no annotation."),
@@ -155,7 +177,12 @@ pub(super) static FIELDS: LazyLock<Vec<Field>> = LazyLock::new(|| {
         field("xdp", "xdp", Either, |s| &mut s.xdp,
             OneOf(&[("auto", XdpMode::Auto), ("native", XdpMode::Native), ("off", XdpMode::Off)]),
             "Use XDP where it is safe, on every outside-facing device, or nowhere."),
-        field("nodePortAddresses", "nodeport-addresses", Either, |s| &mut s.node_port_addresses, NodePortSelection,
+        field("netfilter", "netfilter", Either, |s| &mut s.netfilter,
+            OneOf(&[("auto", Netfilter::Auto), ("always", Netfilter::Always), ("never", Netfilter::Never)]),
+            "Pass new connections through the node's firewall: those from outside where a rule could object, \
+             everyone's, or none."),
+        computed("nodePortAddresses", "nodeport-addresses", Either, (node_ports::store, node_ports::entries),
+            node_ports::CODEC,
             "The addresses that NodePorts answer on. By default, those of every outside-facing device."),
         field("snatPorts", "snat-ports", Either, |s| &mut s.snat_ports, List(Ports),
             "Up to four ranges of source ports for SNAT. By default, those neither ephemeral nor NodePorts."),

@@ -1,17 +1,24 @@
 //! kube-proxy's configuration file and flags, translated into our fields.
 
+use std::net::{IpAddr, Ipv4Addr};
+
 use anyhow::{Result, anyhow, bail};
 use clap::{Arg, ArgAction, ArgMatches};
 use serde_json::{Map, Value, json};
 
 use super::{
-    Source,
+    NodePortKeyword, Source,
+    codec::{Codec, Switch, quote},
     fields::{Field, Scope},
     merge::Layers,
+    node_ports::{self, Entry},
 };
 
 pub(super) const API_VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";
 pub(super) const KIND: &str = "KubeProxyConfiguration";
+
+const LOCALHOST_FIELD: &str = "iptables.localhostNodePorts";
+const LOCALHOST_FLAG: &str = "iptables-localhost-nodeports";
 
 /// kube-proxy's flags that take a value, but for those that are ours too.
 const FLAGS: &[&str] = &[
@@ -53,10 +60,9 @@ const SWITCHES: &[&str] = &[
     "cleanup",
     "conntrack-tcp-be-liberal",
     "init-only",
-    "iptables-localhost-nodeports",
+    LOCALHOST_FLAG,
     "ipvs-strict-arp",
     "logtostderr",
-    "masquerade-all",
     "profiling",
 ];
 
@@ -73,13 +79,24 @@ pub(super) fn flags() -> impl Iterator<Item = Arg> {
 }
 
 pub(super) fn given_flags(matches: &ArgMatches) -> Vec<(&'static str, String)> {
-    let last = |&flag: &&'static str| Some((flag, matches.get_many::<String>(&id(flag))?.next_back()?.clone()));
-    FLAGS.iter().chain(SWITCHES).filter_map(last).collect()
+    let given = |&flag: &&'static str| {
+        let mut values: Vec<_> = matches.get_many::<String>(&id(flag))?.cloned().collect();
+        // Repeated gates add up. Of any other flag, the last counts.
+        Some((flag, if flag == "feature-gates" { values.join(",") } else { values.pop()? }))
+    };
+    FLAGS.iter().chain(SWITCHES).filter_map(given).collect()
 }
 
+/// Call it once every other source is in `layers`.
 pub(super) fn translate_flags(flags: &[(&'static str, String)], layers: &mut Layers) -> Result<()> {
+    let implies_node_ports = imply_node_ports_from_flags(flags, layers)?;
     for (flag, value) in flags {
         let name = match *flag {
+            "proxy-mode" | LOCALHOST_FLAG if implies_node_ports => continue,
+            "feature-gates" => {
+                translate_gates(value, layers)?;
+                continue;
+            }
             // Running on in place of exiting would be the opposite of what these ask for.
             "cleanup" if value != "false" => bail!("--cleanup: use `fairlead cleanup` to remove the datapath"),
             "init-only" if value != "false" => bail!("--init-only: Fairlead needs no init container; remove it"),
@@ -104,6 +121,13 @@ pub(super) fn translate_document(document: &Map<String, Value>, place: &str, lay
     let mode = document.get("mode").and_then(Value::as_str).filter(|mode| !mode.is_empty()).unwrap_or("iptables");
     let mut leaves = Vec::new();
     flatten(document, "", &mut leaves);
+    let mut take = |name| leaves.iter().position(|leaf| leaf.0 == name).map(|at| leaves.remove(at).1);
+    let (listed, localhost) = (take("nodePortAddresses"), take(LOCALHOST_FIELD));
+    let localhost = localhost.map_or(Ok(true), |value| switch(value, &format!("{place}: {LOCALHOST_FIELD}")))?;
+    if let Some(value) = node_port_addresses(mode, listed, localhost) {
+        let origin = format!("{place}: nodePortAddresses");
+        layers.push_translated(Source::Shared, field("nodePortAddresses")?, value, origin);
+    }
     for (name, value) in leaves {
         match translate(&name, value, mode) {
             Meaning::Sets(ours, value) => {
@@ -116,6 +140,58 @@ pub(super) fn translate_document(document: &Map<String, Value>, place: &str, lay
         }
     }
     Ok(())
+}
+
+fn translate_gates(gates: &str, layers: &mut Layers) -> Result<()> {
+    for gate in gates.split(',').map(str::trim).filter(|gate| !gate.is_empty()) {
+        let (name, value) = gate.split_once('=').unwrap_or((gate, ""));
+        let origin = format!("--feature-gates {}", name.trim().escape_debug());
+        match translate(&format!("featureGates.{}", name.trim()), &json!(value), "") {
+            Meaning::Sets(ours, value) => layers.push_translated(Source::Flag, field(ours)?, value, origin),
+            Meaning::Default => {}
+            Meaning::None => layers.ignored.push(origin),
+        }
+    }
+    Ok(())
+}
+
+/// Takes the addresses that the flags' mode answers on by default, unless some source lists addresses.
+fn imply_node_ports_from_flags(flags: &[(&'static str, String)], layers: &mut Layers) -> Result<bool> {
+    let given = |name| flags.iter().find(|(flag, _)| *flag == name).map(|(_, value)| value.as_str());
+    let localhost = given(LOCALHOST_FLAG).map(|value| switch(&json!(value), &format!("--{LOCALHOST_FLAG}")));
+    let field = field("nodePortAddresses")?;
+    let mode = given("proxy-mode").or(localhost.is_some().then_some("iptables")).filter(|_| !layers.sets(field));
+    let localhost = localhost.transpose()?.unwrap_or(true);
+    let Some(value) = mode.and_then(|mode| node_port_addresses(mode, None, localhost)) else { return Ok(false) };
+    layers.push_translated(Source::Flag, field, value, "--proxy-mode".into());
+    Ok(true)
+}
+
+/// Our `nodePortAddresses` for kube-proxy's, whose default and whose loopback depend on the mode.
+fn node_port_addresses(mode: &str, listed: Option<&Value>, localhost: bool) -> Option<Value> {
+    let everywhere = || json!(["0.0.0.0/0", "::/0"]);
+    let Some(listed) = listed else {
+        return match mode {
+            "iptables" if !localhost => Some(everywhere()),
+            "iptables" | "ipvs" => Some(json!(["all"])),
+            _ => None,
+        };
+    };
+    // A list that cannot be read goes on as it is, to be refused with its field's name.
+    let Some(mut entries) = node_ports::CODEC.read(listed).ok().filter(|_| mode == "iptables") else {
+        return Some(listed.clone());
+    };
+    let loopback = IpAddr::from(Ipv4Addr::LOCALHOST);
+    if localhost && entries.iter().any(|entry| matches!(entry, Entry::Cidr(cidr) if cidr.contains(&loopback))) {
+        entries.push(Entry::Keyword(NodePortKeyword::Localhost));
+    } else if !localhost && entries.contains(&Entry::Keyword(NodePortKeyword::All)) {
+        return Some(everywhere());
+    }
+    Some(node_ports::CODEC.show(&entries))
+}
+
+fn switch(value: &Value, origin: &str) -> Result<bool> {
+    Switch.read(value).map_err(|reason| anyhow!("{origin}: invalid value {}: {reason}", quote(value)))
 }
 
 fn field(name: &str) -> Result<&'static Field> {
@@ -167,7 +243,11 @@ fn translate(name: &str, value: &Value, mode: &str) -> Meaning {
         "hostnameOverride" => "nodeName",
         "logging.format" => "log.format",
         "metricsBindAddress" => "metricsBindAddress",
-        "nodePortAddresses" => "nodePortAddresses",
+        "featureGates.AllowServiceExternalIPs" => "externalIPs",
+        // IPVS has no such field of its own, and uses that of iptables.
+        "iptables.masqueradeAll" if mode != "nftables" => "masqueradeAll",
+        "nftables.masqueradeAll" if mode == "nftables" => "masqueradeAll",
+        "iptables.masqueradeAll" | "nftables.masqueradeAll" if value == false => return Meaning::Default,
         _ if name.strip_suffix(".syncPeriod") == Some(mode) => "syncPeriod",
         _ => return Meaning::None,
     };

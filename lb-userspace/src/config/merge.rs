@@ -55,6 +55,10 @@ impl Layers {
         self.entries.push(Entry { source, native: true, field, value, origin });
     }
 
+    pub fn sets(&self, field: &Field) -> bool {
+        self.entries.iter().any(|entry| entry.field.name == field.name)
+    }
+
     pub fn push_translated(&mut self, source: Source, field: &'static Field, value: Value, origin: String) {
         self.entries.push(Entry { source, native: false, field, value, origin });
     }

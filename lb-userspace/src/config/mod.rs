@@ -8,6 +8,7 @@ mod fields;
 mod file;
 mod kube_proxy;
 mod merge;
+mod node_ports;
 mod reference;
 mod reload;
 mod settings;

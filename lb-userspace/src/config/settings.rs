@@ -1,6 +1,7 @@
 //! The merged, checked settings that the agent runs on.
 
 use std::{
+    collections::BTreeSet,
     net::{IpAddr, Ipv4Addr, SocketAddr},
     ops::RangeInclusive,
     path::PathBuf,
@@ -39,6 +40,11 @@ pub struct Settings {
     pub dsr_port: u16,
     pub outlier_ejection: OutlierEjection,
     pub socket_lb: SocketLb,
+    pub netfilter: Netfilter,
+    /// Hide every client behind the node's address, but outside clients under `externalTrafficPolicy: Local`.
+    pub masquerade_all: bool,
+    /// Whether Services' `spec.externalIPs` are served.
+    pub external_ips: bool,
     /// The UDP port on which the nodes of L2 pools check that one another are alive.
     pub membership_port: u16,
     /// The kernel routing table that holds the addresses for a BGP daemon to export.
@@ -48,6 +54,8 @@ pub struct Settings {
     pub devices: Vec<String>,
     pub xdp: XdpMode,
     pub node_port_addresses: NodePortAddresses,
+    /// What is listed beside `node_port_addresses`. With any, only what is listed answers, in either family.
+    pub node_port_keywords: BTreeSet<NodePortKeyword>,
     /// The ports that the API server hands out as NodePorts.
     pub node_port_range: RangeInclusive<u16>,
     /// At most four ranges. Empty: all ports from 1024 up outside `ip_local_port_range` and the NodePort range.
@@ -90,11 +98,21 @@ pub struct OutlierEjection {
 /// Whose connections are balanced at `connect` time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SocketLb {
-    /// Nobody's: the host itself cannot reach Services.
+    /// Nobody's.
     Off,
     Host,
     /// The host's, and pods' TCP.
     All,
+}
+
+/// When new connections pass through the node's netfilter rules, addressed to their frontend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Netfilter {
+    /// Those from outside, on a node with a rule, route or policy that could object to them.
+    Auto,
+    /// Everyone's, on every node.
+    Always,
+    Never,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -112,6 +130,18 @@ pub enum NodePortAddresses {
     Primary,
     /// Local addresses inside these. A family with no CIDR is as under `All`.
     Cidrs(Vec<IpNet>),
+}
+
+/// A word that stands for some of the node's addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum NodePortKeyword {
+    /// Every address of every device, and 127.0.0.1.
+    All,
+    /// The node's primary address in each family.
+    Primary,
+    /// 127.0.0.1.
+    Localhost,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -140,6 +170,14 @@ pub struct Conntrack {
     pub min: u32,
 }
 
+impl Settings {
+    /// Whether `nodePortAddresses` names the addresses to answer on, rather than taking them as they come.
+    pub(crate) fn narrows_node_ports(&self) -> bool {
+        let is_default = self.node_port_addresses == NodePortAddresses::All && self.node_port_keywords.is_empty();
+        !is_default && !self.node_port_keywords.contains(&NodePortKeyword::All)
+    }
+}
+
 impl Default for Settings {
     fn default() -> Self {
         Self {
@@ -157,11 +195,15 @@ impl Default for Settings {
             dsr_port: 6091,
             outlier_ejection: OutlierEjection { enabled: false, failures: 3, max_percent: 50 },
             socket_lb: SocketLb::Host,
+            netfilter: Netfilter::Auto,
+            masquerade_all: false,
+            external_ips: true,
             membership_port: 7947,
             bgp_table: 6091,
             devices: Vec::new(),
             xdp: XdpMode::Auto,
             node_port_addresses: NodePortAddresses::All,
+            node_port_keywords: BTreeSet::new(),
             node_port_range: 30000..=32767,
             snat_ports: Vec::new(),
             tables: Tables { services: 20_000, endpoints: 500_000, flows: 512_000, affinities: 65_536 },

@@ -102,6 +102,11 @@ fn values_are_read_as_people_write_them() {
         ("timeouts: {tcp: 1h30m0s}", "timeouts.tcp", json!("1h30m")),
         ("clusterCIDRs: 10.244.1.1/16, FD00::/56", "clusterCIDRs", json!(["10.244.0.0/16", "fd00::/56"])),
         ("nodePortAddresses: primary", "nodePortAddresses", json!(["primary"])),
+        (
+            "nodePortAddresses: 10.0.0.1/8, Localhost,primary",
+            "nodePortAddresses",
+            json!(["primary", "localhost", "10.0.0.0/8"]),
+        ),
         ("healthzBindAddress: :8080", "healthzBindAddress", json!("0.0.0.0:8080")),
         ("healthzBindAddress: '::'", "healthzBindAddress", json!("[::]:10256")),
         ("metricsBindAddress: off", "metricsBindAddress", json!("off")),
@@ -145,7 +150,8 @@ fn a_refusal_names_file_field_and_value() {
         ("tables: {flows: 100.5}", "tables.flows: invalid value 100.5"),
         ("syncPeriod: 30", "syncPeriod: invalid value 30: expected a duration from 1s to 24h, with its unit"),
         ("clusterCIDRs: [10.0.0.0/8, 10.0.0.0/33]", r#"at "10.0.0.0/33", expected a CIDR"#),
-        ("nodePortAddresses: [primary, 10.0.0.0/8]", "or `primary` alone"),
+        ("nodePortAddresses: [primary, local]", r#"at "local", expected a CIDR"#),
+        ("netfilter: on", "expected one of auto, always, never"),
         ("snatPorts: [29000-31000]", "expected ports outside nodePortRange, 30000-32767"),
         ("snatPorts: [2000-3000, 3000-4000]", "expected ranges that do not overlap"),
         ("apiServer: 192.0.2.1:6443", "expected a URL"),
@@ -203,12 +209,53 @@ fn kube_proxy_settings_are_translated_and_the_rest_named_once() {
     ] {
         assert_eq!(shown(&loaded, field), (value, source), "{field}");
     }
-    let ignored = "clientConnection.qps, mode, nftables.masqueradeAll, --oom-score-adj, --proxy-mode, --profiling";
+    let ignored = "clientConnection.qps, mode, --oom-score-adj, --proxy-mode, --profiling";
     assert!(matches!(&loaded.warnings[..], [one] if one.ends_with(ignored)), "{:?}", loaded.warnings);
 
     let ours = format!("{SHARED}syncPeriod: 5s");
     assert_eq!(load(&[&ours, &file], &[]).settings.sync_period, Duration::from_secs(5));
     assert!(try_load(&[], &[], &["--cleanup"]).unwrap_err().contains("fairlead cleanup"));
+}
+
+#[test]
+fn kube_proxys_mode_decides_what_its_fields_mean() {
+    let (addresses, everywhere) = ("nodePortAddresses", json!(["0.0.0.0/0", "::/0"]));
+    let no_localhost = "iptables: {localhostNodePorts: false}";
+    for (body, field, value) in [
+        ("mode: ''\nnodePortAddresses: null", addresses, json!(["all"])),
+        ("mode: ipvs", addresses, json!(["all"])),
+        ("mode: nftables", addresses, json!([])),
+        (no_localhost, addresses, everywhere.clone()),
+        ("nodePortAddresses: [10.0.0.0/8]", addresses, json!(["10.0.0.0/8"])),
+        ("nodePortAddresses: [0.0.0.0/0]", addresses, json!(["localhost", "0.0.0.0/0"])),
+        ("mode: nftables\nnodePortAddresses: [0.0.0.0/0]", addresses, json!(["0.0.0.0/0"])),
+        (&format!("{no_localhost}\nnodePortAddresses: [0.0.0.0/0]"), addresses, json!(["0.0.0.0/0"])),
+        (&format!("{no_localhost}\nnodePortAddresses: [all]"), addresses, everywhere.clone()),
+        ("iptables: {masqueradeAll: true}", "masqueradeAll", json!(true)),
+        ("mode: ipvs\niptables: {masqueradeAll: true}", "masqueradeAll", json!(true)),
+        ("mode: nftables\niptables: {masqueradeAll: true}", "masqueradeAll", json!(false)),
+        ("mode: nftables\nnftables: {masqueradeAll: true}", "masqueradeAll", json!(true)),
+        ("featureGates: {AllowServiceExternalIPs: false}", "externalIPs", json!(false)),
+    ] {
+        assert_eq!(shown(&load(&[&format!("{KUBE_PROXY}{body}")], &[]), field).0, value, "{body}");
+    }
+    for (flags, field, value) in [
+        (&["--proxy-mode=ipvs"][..], addresses, json!(["all"])),
+        (&["--iptables-localhost-nodeports=false"], addresses, everywhere),
+        (&["--proxy-mode=iptables", "--nodeport-addresses=primary"], addresses, json!(["primary"])),
+        (&["--masquerade-all"], "masqueradeAll", json!(true)),
+        (
+            &["--feature-gates=A=true,AllowServiceExternalIPs=false", "--feature-gates=B=true"],
+            "externalIPs",
+            json!(false),
+        ),
+    ] {
+        assert_eq!(shown(&load(&[], flags), field).0, value, "{flags:?}");
+    }
+    let ours = format!("{SHARED}nodePortAddresses: []");
+    assert_eq!(shown(&load(&[&ours, KUBE_PROXY], &["--proxy-mode=ipvs"]), addresses).0, json!([]));
+    let error = try_load(&[&format!("{KUBE_PROXY}iptables: {{localhostNodePorts: maybe}}")], &[], &[]).unwrap_err();
+    assert_eq!(error, r#"0.yaml: iptables.localhostNodePorts: invalid value "maybe": expected true or false"#);
 }
 
 /// Updates `dir/config.yaml` as the kubelet updates a ConfigMap's volume.

@@ -3,6 +3,7 @@
 mod classify;
 pub mod connections;
 pub mod conntrack;
+mod node_ports;
 mod ports;
 pub mod sockets;
 #[cfg(test)]
@@ -13,6 +14,7 @@ pub mod xdp;
 
 pub use crate::released::host::*;
 pub use classify::{Device, Role, Wishes, bridge_netfilter_gaps, classify, node_port_addresses, primary_addresses};
+pub(crate) use node_ports::selected_node_port_addresses;
 pub use ports::{Ports, SHARED_SNAT_PORTS};
 pub use view::{Link, Reach, View};
 pub use watcher::{Changes, Watcher};

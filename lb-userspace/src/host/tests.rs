@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::{Role::*, *};
-use crate::config::{Conntrack, NodePortAddresses, Settings, XdpMode};
+use crate::config::{Conntrack, NodePortAddresses, NodePortKeyword, Settings, XdpMode};
 
 #[derive(Default)]
 struct Node {
@@ -164,6 +164,23 @@ fn node_ports_answer_on_the_addresses_asked_for() {
     assert_eq!(addresses(&node, NodePortAddresses::Primary), ips(&["192.0.2.1", "2001:db8::1"]));
     let cidrs = NodePortAddresses::Cidrs(vec!["10.0.0.0/8".parse().unwrap()]);
     assert_eq!(addresses(&node, cidrs), ips(&["10.244.1.1", "2001:db8::1"]));
+    let selected = |cidrs: &[&str], keywords: &[NodePortKeyword]| {
+        let node_port_addresses = NodePortAddresses::Cidrs(cidrs.iter().map(|cidr| cidr.parse().unwrap()).collect());
+        let node_port_keywords = keywords.iter().copied().collect();
+        let settings = Settings { node_port_addresses, node_port_keywords, ..Settings::default() };
+        selected_node_port_addresses(&node.view, &node.wishes(), &settings)
+    };
+    assert_eq!(
+        selected(&[], &[NodePortKeyword::All]),
+        ips(&["10.244.1.1", "127.0.0.1", "192.0.2.1", "192.0.2.2", "198.51.100.1", "2001:db8::1"])
+    );
+    assert_eq!(selected(&[], &[NodePortKeyword::Localhost]), ips(&["127.0.0.1"]));
+    assert_eq!(
+        selected(&["10.0.0.0/8"], &[NodePortKeyword::Primary, NodePortKeyword::Localhost]),
+        ips(&["10.244.1.1", "127.0.0.1", "192.0.2.1", "2001:db8::1"])
+    );
+    assert_eq!(selected(&["127.0.0.0/8"], &[]), ips(&["127.0.0.1", "2001:db8::1"]));
+    assert!(!selected(&["0.0.0.0/0"], &[]).iter().any(IpAddr::is_loopback));
     node.settings.node_ips = ips(&["192.0.2.2"]);
     assert_eq!(addresses(&node, NodePortAddresses::Primary), ips(&["192.0.2.2", "2001:db8::1"]));
     assert_eq!(node.device("eth0").address_v4, "192.0.2.2".parse().ok());

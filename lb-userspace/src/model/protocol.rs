@@ -13,12 +13,49 @@ pub enum Protocol {
     Sctp,
 }
 
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
+// Each decision about a protocol is a match with no wildcard, so that a new one does not compile until it is made.
+impl Protocol {
+    /// Every protocol.
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        std::iter::successors(Some(Self::Tcp), |protocol| match protocol {
+            Self::Tcp => Some(Self::Udp),
+            Self::Udp => Some(Self::Sctp),
+            Self::Sctp => None,
+        })
+    }
+
+    /// As the API spells it.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
             Self::Tcp => "TCP",
             Self::Udp => "UDP",
             Self::Sctp => "SCTP",
-        })
+        }
+    }
+
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        Self::all().find(|protocol| protocol.name() == name)
+    }
+
+    /// Whether the datapath picks backends for it. Otherwise its packets pass untouched.
+    pub(crate) fn is_balanced(self) -> bool {
+        match self {
+            Self::Tcp | Self::Udp => true,
+            Self::Sctp => false,
+        }
+    }
+
+    /// Whether the datapath can tell a failed handshake, which is what ejects a backend.
+    pub(crate) fn supports_ejection(self) -> bool {
+        match self {
+            Self::Tcp => true,
+            Self::Udp | Self::Sctp => false,
+        }
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
     }
 }

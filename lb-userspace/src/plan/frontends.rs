@@ -13,10 +13,7 @@ use super::{
     Slice,
     select::{Selection, Site, empty_choice, topology_keys},
 };
-use crate::{
-    config::Settings,
-    model::{Family, Protocol},
-};
+use crate::{config::Settings, model::Family};
 
 /// Why this proxy leaves a Service alone, if it does.
 pub(super) fn why_ignored(service: &Service, settings: &Settings) -> Option<&'static str> {
@@ -29,8 +26,13 @@ pub(super) fn why_ignored(service: &Service, settings: &Settings) -> Option<&'st
     }
 }
 
+fn external_ips<'a>(service: &'a Service, settings: &Settings) -> &'a [IpAddr] {
+    if settings.external_ips { &service.external_ips } else { &[] }
+}
+
 fn uses_dsr(service: &Service, settings: &Settings) -> bool {
-    service.annotations.options(settings).dsr && !(service.vips.is_empty() && service.external_ips.is_empty())
+    service.annotations.options(settings).dsr
+        && !(service.vips.is_empty() && external_ips(service, settings).is_empty())
 }
 
 pub(super) fn node_needs(service: &Service, settings: &Settings) -> NodeNeeds {
@@ -49,10 +51,18 @@ pub(super) fn draft<'a>(
 ) -> ServicePlan {
     let mut notices = service.notices.to_vec();
     notices.extend(slices.clone().flat_map(|slice| slice.notices.iter().cloned()));
-    notices.extend(service.ports.iter().filter(|port| port.protocol == Protocol::Sctp).map(|port| Notice {
+    notices.extend(service.ports.iter().filter(|port| !port.protocol.is_balanced()).map(|port| Notice {
         reason: "UnsupportedProtocol",
-        message: format!("port {}/SCTP is not balanced: Fairlead passes SCTP packets on untouched", port.port),
+        message: format!(
+            "port {}/{1} is not balanced: Fairlead passes {1} packets on untouched",
+            port.port, port.protocol
+        ),
     }));
+    if !site.settings.external_ips && !service.external_ips.is_empty() {
+        let message = "spec.externalIPs are not served, since the setting externalIPs is false; use a Service of type \
+                       LoadBalancer";
+        notices.push(Notice { reason: "ExternalIPsDisabled", message: message.into() });
+    }
 
     let mut frontends = Vec::new();
     let mut health_check = service.health_check_port.map(|port| HealthCheck { port, local_v4: None, local_v6: None });
@@ -91,9 +101,10 @@ impl<'a> Addresses<'a> {
         let family = Family::of(cluster_ip);
         let mut addresses = vec![(FrontendKind::ClusterIP, cluster_ip)];
         let mut seen = BTreeSet::from([cluster_ip]);
-        for (kind, list) in
-            [(FrontendKind::LoadBalancer, &service.vips), (FrontendKind::ExternalIP, &service.external_ips)]
-        {
+        for (kind, list) in [
+            (FrontendKind::LoadBalancer, &*service.vips),
+            (FrontendKind::ExternalIP, external_ips(service, site.settings)),
+        ] {
             addresses.extend(list.iter().filter(|&&ip| family.holds(ip) && seen.insert(ip)).map(|&ip| (kind, ip)));
         }
         let any = match family {
@@ -111,8 +122,9 @@ impl<'a> Addresses<'a> {
             let (service, is_vip) = (self.service, kind == FrontendKind::LoadBalancer);
             let dsr = self.options.dsr && (is_vip || kind == FrontendKind::ExternalIP);
             let (internal, external) = match kind {
-                _ if port.protocol == Protocol::Sctp => {
-                    let pass = Arc::new(empty_choice(Action::Forward, "SCTP is not balanced: packets pass untouched"));
+                _ if !port.protocol.is_balanced() => {
+                    let reason = format!("{} is not balanced: packets pass untouched", port.protocol);
+                    let pass = Arc::new(empty_choice(Action::Forward, &reason));
                     (pass.clone(), pass)
                 }
                 FrontendKind::ClusterIP if service.internal_local => (selection.local(), selection.local()),

@@ -69,6 +69,20 @@ pub struct Frontend {
     pub servers: Box<[Servers]>,
 }
 
+impl Frontend {
+    /// Whether outside clients are under `externalTrafficPolicy: Local`, which promises backends their addresses.
+    #[cfg_attr(not(test), allow(dead_code))]
+    pub(crate) fn is_external_local(&self) -> bool {
+        // Users build frontends field by field, so this is read from the choice and is not a field of its own.
+        self.kind != FrontendKind::ClusterIP
+            && self.external.reason.contains(LOCAL_POLICY)
+            && self.external.backends.iter().all(|backend| backend.local)
+    }
+}
+
+/// Opens the reason of a choice that the API's traffic policy has kept to this node.
+pub(super) const LOCAL_POLICY: &str = "the traffic policy is Local";
+
 /// Under a policy of Local, the nodes with a ready endpoint, or if none has one, those with a draining endpoint. They are
 /// sorted. `None` stands for every node.
 pub type Servers = Option<Arc<[Arc<str>]>>;
@@ -91,7 +105,7 @@ pub struct FrontendOptions {
 impl FrontendOptions {
     /// Without what has no meaning for the protocol.
     pub(super) fn for_protocol(self, protocol: Protocol) -> Self {
-        Self { outlier_ejection: self.outlier_ejection && protocol == Protocol::Tcp, ..self }
+        Self { outlier_ejection: self.outlier_ejection && protocol.supports_ejection(), ..self }
     }
 }
 

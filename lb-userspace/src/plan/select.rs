@@ -4,6 +4,7 @@ use std::{cell::OnceCell, collections::BTreeSet, net::SocketAddr, sync::Arc};
 
 use super::{
     Action, Backend, Choice, Endpoint, Hints, Node, Servers, Service, ServicePort, Slice, TrafficPolicy, nodes::Nodes,
+    output::LOCAL_POLICY,
 };
 use crate::{config::Settings, model::Family};
 
@@ -128,7 +129,7 @@ impl<'a> Selection<'a> {
 
     /// The choice under an API policy of Local.
     pub fn local(&self) -> Arc<Choice> {
-        self.local.get_or_init(|| Arc::new(self.choose_local("the traffic policy is Local"))).clone()
+        self.local.get_or_init(|| Arc::new(self.choose_local(LOCAL_POLICY))).clone()
     }
 
     pub fn has_backends(&self) -> bool {

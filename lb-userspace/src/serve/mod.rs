@@ -22,7 +22,7 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use self::{health::Health, listeners::Listeners, metrics::Metrics};
 use crate::{
-    config::{NodePortAddresses, Settings},
+    config::Settings,
     plan::{HealthCheck, Notice, Owner, ServicePlan},
 };
 
@@ -132,7 +132,7 @@ impl Serve {
         state.health.patience = 2 * settings.sync_period;
         state.health_address = settings.healthz_bind_address;
         state.metrics_address = settings.metrics_bind_address;
-        state.narrowed = settings.node_port_addresses != NodePortAddresses::All;
+        state.narrowed = settings.narrows_node_ports();
         drop(state);
         let _ = self.refresh(false).recv();
     }

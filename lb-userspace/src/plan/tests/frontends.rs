@@ -313,3 +313,31 @@ fn a_contested_frontend_goes_to_the_allocated_address_and_then_to_the_oldest() {
     cluster.delete(Kind::Service, "z-old");
     assert_eq!((cluster.plan("a-young").frontends.len(), cluster.notices("a-young").len()), (2, 0));
 }
+
+#[test]
+fn external_ips_can_be_switched_off_and_on() {
+    let mut cluster = Cluster::with(Settings { external_ips: false, ..Settings::default() });
+    cluster.apply([web(json!({"spec": {"externalIPs": ["198.51.100.7"]}}))]);
+    let kinds = |cluster: &Cluster| Vec::from_iter(cluster.plan("web").frontends.iter().map(|frontend| frontend.kind));
+    assert_eq!(kinds(&cluster), [ClusterIP, LoadBalancer, NodePort]);
+    assert!(cluster.notices("web")[0].starts_with("ExternalIPsDisabled: spec.externalIPs are not served"));
+
+    cluster.planner.reconfigure(Arc::new(Settings::default()));
+    cluster.settle();
+    assert_eq!(kinds(&cluster), [ClusterIP, LoadBalancer, ExternalIP, NodePort]);
+    assert_eq!(cluster.notices("web"), [""; 0]);
+}
+
+#[test]
+fn frontends_know_when_the_external_policy_is_local() {
+    let local_kinds = |patch| {
+        let mut cluster = Cluster::new();
+        cluster.apply([web(patch), slice("a", [endpoint('A', "n1")])]);
+        let local = cluster.plan("web").frontends.iter().filter(|frontend| frontend.is_external_local());
+        Vec::from_iter(local.map(|frontend| frontend.kind))
+    };
+    assert_eq!(local_kinds(json!({"spec": {"externalTrafficPolicy": "Local"}})), [LoadBalancer, NodePort]);
+    assert_eq!(local_kinds(json!({"spec": {"internalTrafficPolicy": "Local"}})), []);
+    assert_eq!(local_kinds(annotated(&[("traffic-policy", "Local")])), []);
+    assert_eq!(local_kinds(json!({})), []);
+}

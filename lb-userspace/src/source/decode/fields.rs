@@ -106,12 +106,7 @@ impl FromText for u16 {
 impl FromText for plan::Protocol {
     const EXPECTED: &str = "TCP, UDP or SCTP";
     fn from_text(text: &str) -> Option<Self> {
-        match text {
-            "TCP" | "" => Some(Self::Tcp),
-            "UDP" => Some(Self::Udp),
-            "SCTP" => Some(Self::Sctp),
-            _ => None,
-        }
+        if text.is_empty() { Some(Self::Tcp) } else { Self::named(text) }
     }
 }
 
