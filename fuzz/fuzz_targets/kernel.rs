@@ -21,7 +21,7 @@ mod host {
         view::Link::parse(bytes);
         view::parse_neighbour(bytes);
         view::add_route(&mut Default::default(), bytes);
-        assert!(view::parse_address(bytes).is_none_or(|(_, _, network)| !network.addr().is_loopback()));
+        assert!(view::parse_address(bytes).is_none_or(|address| !address.net.addr().is_loopback()));
     }
 }
 

@@ -3,13 +3,17 @@
 use std::{collections::BTreeSet, io, net::IpAddr};
 
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
+use netlink_packet_route::{
+    AddressFamily,
+    RouteNetlinkMessage::{DelRoute, GetRoute, NewRoute},
+    route::{RouteAddress, RouteAttribute, RouteMessage, RouteProtocol, RouteType},
+};
 
-use crate::sys::netlink::{self, Netlink};
+use crate::sys::netlink::{self, Netlink, find};
 
 /// With their type and metric, this tells our routes from any others. iproute2 lists no user of the number.
-const PROTOCOL: u8 = 251;
+const PROTOCOL: RouteProtocol = RouteProtocol::Other(251);
 const METRIC: u32 = 6091;
-const HEADER_LEN: usize = 12;
 
 /// A table, and the address that is routed in it.
 type Route = (u32, IpAddr);
@@ -26,9 +30,9 @@ impl Routes {
         // The kernel then does the sifting, which matters on a node with a full Internet table.
         netlink.filter_dumps()?;
         let mut present = BTreeSet::new();
-        for family in [libc::AF_INET, libc::AF_INET6] {
+        for family in [AddressFamily::Inet, AddressFamily::Inet6] {
             let collect = |all: &mut Vec<_>, message: &[u8]| all.extend(parse(message));
-            present.extend(netlink.dump(libc::RTM_GETROUTE, &header(family, 0), collect)?);
+            present.extend(netlink.list(GetRoute(blackhole(family, 0)), collect)?);
         }
         Ok(Self { netlink, present })
     }
@@ -45,11 +49,11 @@ impl Routes {
         let wanted: BTreeSet<_> = addresses.iter().map(|address| (table, *address)).collect();
         let mut outcome = Ok(());
         for route in &wanted - &self.present {
-            let added = self.netlink.request(libc::RTM_NEWROUTE, NLM_F_CREATE | NLM_F_REPLACE, &message(route));
+            let added = self.netlink.ask(NewRoute(message(route)), NLM_F_CREATE | NLM_F_REPLACE);
             outcome = added.map(|_| _ = self.present.insert(route)).and(outcome);
         }
         for route in &self.present - &wanted {
-            match self.netlink.request(libc::RTM_DELROUTE, 0, &message(route)) {
+            match self.netlink.ask(DelRoute(message(route)), 0) {
                 Err(error) if error.raw_os_error() != Some(libc::ESRCH) => outcome = Err(error),
                 _ => _ = self.present.remove(&route),
             }
@@ -58,37 +62,35 @@ impl Routes {
     }
 }
 
-fn header(family: i32, prefix: u8) -> [u8; HEADER_LEN] {
-    [
-        family as u8,
-        prefix,
-        0,
-        0,
-        libc::RT_TABLE_UNSPEC,
-        PROTOCOL,
-        libc::RT_SCOPE_UNIVERSE,
-        libc::RTN_BLACKHOLE,
-        0,
-        0,
-        0,
-        0,
-    ]
+fn blackhole(family: AddressFamily, prefix: u8) -> RouteMessage {
+    let mut route = RouteMessage::default();
+    (route.header.address_family, route.header.destination_prefix_length) = (family, prefix);
+    (route.header.protocol, route.header.kind) = (PROTOCOL, RouteType::BlackHole);
+    route
 }
 
-fn message((table, address): Route) -> Vec<u8> {
-    let (header, destination) = match address {
-        IpAddr::V4(address) => (header(libc::AF_INET, 32), netlink::encode(libc::RTA_DST, &address.octets())),
-        IpAddr::V6(address) => (header(libc::AF_INET6, 128), netlink::encode(libc::RTA_DST, &address.octets())),
+fn message((table, address): Route) -> RouteMessage {
+    let mut route = match address {
+        IpAddr::V4(_) => blackhole(AddressFamily::Inet, 32),
+        IpAddr::V6(_) => blackhole(AddressFamily::Inet6, 128),
     };
-    let [table, metric] = [(libc::RTA_TABLE, table), (libc::RTA_PRIORITY, METRIC)]
-        .map(|(kind, n)| netlink::encode(kind, &n.to_ne_bytes()));
-    [&header[..], &destination, &table, &metric].concat()
+    route.attributes = vec![
+        RouteAttribute::Destination(address.into()),
+        RouteAttribute::Table(table),
+        RouteAttribute::Priority(METRIC),
+    ];
+    route
 }
 
 fn parse(message: &[u8]) -> Option<Route> {
-    let [_, 32 | 128, _, _, _, PROTOCOL, _, libc::RTN_BLACKHOLE] = netlink::bytes_at(message, 0)? else { return None };
-    let get = |kind| netlink::attribute(message, HEADER_LEN, kind);
-    let number = |kind| netlink::u32_at(get(kind)?, 0);
-    number(libc::RTA_PRIORITY).filter(|metric| *metric == METRIC)?;
-    Some((number(libc::RTA_TABLE)?, netlink::address(get(libc::RTA_DST)?)?))
+    let RouteMessage { header, attributes, .. } =
+        netlink::decode(message, &[libc::RTA_DST, libc::RTA_TABLE, libc::RTA_PRIORITY])?;
+    let address = match (find!(attributes, RouteAttribute::Destination)?, header.destination_prefix_length) {
+        (RouteAddress::Inet(address), 32) => IpAddr::from(*address),
+        (RouteAddress::Inet6(address), 128) => IpAddr::from(*address),
+        _ => return None,
+    };
+    let ours = (header.protocol, header.kind) == (PROTOCOL, RouteType::BlackHole)
+        && attributes.contains(&RouteAttribute::Priority(METRIC));
+    ours.then_some((*find!(attributes, RouteAttribute::Table)?, address))
 }

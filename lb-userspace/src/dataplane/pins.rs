@@ -177,12 +177,12 @@ impl PinDir {
     pub fn write_status(&self, document: &[u8]) -> io::Result<()> {
         let draft = self.root.join("status-new");
         absent_is_fine(fs::remove_file(&draft))?;
-        bpf::pin(&bpf::create_blob(document)?, &draft)?;
+        bpf::pin_blob(document, &draft)?;
         fs::rename(draft, self.root.join("status"))
     }
 
     pub fn read_status(&self) -> io::Result<Option<Vec<u8>>> {
-        bpf::open_pin(&self.root.join("status"))?.map(|map| bpf::read_blob(&map)).transpose()
+        bpf::read_blob(&self.root.join("status"))
     }
 
     /// Keeps agents out, for a cleanup. Fails while one runs.

@@ -2,6 +2,12 @@
 
 use std::io;
 
+use netlink_packet_route::{
+    RouteNetlinkMessage::{GetRoute, GetRule},
+    route::{RouteAttribute, RouteMessage, RouteType},
+    rule::{RuleAttribute, RuleMessage},
+};
+
 use super::{Finding, Node, fail, ok, sockets, warn};
 use crate::{
     config::Forwarding,
@@ -9,8 +15,6 @@ use crate::{
 };
 
 const BGP_PORT: u16 = 179;
-/// Routes and routing rules have the same header, and the same number for the attribute that names their table.
-const ROUTE_HEADER: usize = 12;
 
 /// Who, other than an agent, has bound a UDP port.
 fn other_user(port: u16) -> io::Result<Option<String>> {
@@ -51,22 +55,31 @@ pub fn l2(node: &Node<'_>) -> io::Result<Finding> {
     ok(format!("UDP port {port} is free or the agent's; for L2 pools, the network must carry it between nodes"))
 }
 
-/// The type or action of each route or rule, by `request`, that is in or leads to `table`.
-fn in_table(request: u16, table: u32) -> io::Result<Vec<u8>> {
-    Netlink::route()?.dump(request, &[0; ROUTE_HEADER], |found: &mut Vec<u8>, message| {
-        let number = netlink::attribute(message, ROUTE_HEADER, libc::RTA_TABLE).and_then(|n| netlink::u32_at(n, 0));
-        found.extend(message.get(7).filter(|_| number == Some(table)));
+/// The type of each route in `table`.
+fn routes_in(table: u32) -> io::Result<Vec<RouteType>> {
+    Netlink::route()?.list(GetRoute(RouteMessage::default()), |found: &mut Vec<_>, message| {
+        let route = netlink::decode::<RouteMessage>(message, &[libc::RTA_TABLE]);
+        let route = route.filter(|route| route.attributes.contains(&RouteAttribute::Table(table)));
+        found.extend(route.map(|route| route.header.kind));
+    })
+}
+
+fn a_rule_leads_to(table: u32) -> io::Result<bool> {
+    const FRA_TABLE: u16 = 15;
+    Netlink::route()?.list(GetRule(RuleMessage::default()), |found: &mut bool, message| {
+        let rule = netlink::decode::<RuleMessage>(message, &[FRA_TABLE]);
+        *found |= rule.is_some_and(|rule| rule.attributes.contains(&RuleAttribute::Table(table)));
     })
 }
 
 pub fn bgp(node: &Node<'_>) -> io::Result<Finding> {
     let table = node.settings.bgp_table;
-    let routes = in_table(libc::RTM_GETROUTE, table)?;
+    let routes = routes_in(table)?;
     let remedy = "set bgpTable, and the BGP daemon's `kernel table`, to a table that nothing else uses";
-    if !in_table(libc::RTM_GETRULE, table)?.is_empty() {
+    if a_rule_leads_to(table)? {
         return fail(format!("a routing rule leads to table {table}, whose routes drop what they match"), remedy);
     }
-    if routes.iter().any(|kind| *kind != libc::RTN_BLACKHOLE) {
+    if routes.iter().any(|kind| *kind != RouteType::BlackHole) {
         return warn(format!("table {table} holds someone else's routes, which a BGP daemon would export"), remedy);
     }
     if routes.is_empty() {

@@ -7,7 +7,7 @@ use socket2::{Domain, Socket, Type};
 use super::{Finding, Node, fail, ok, warn};
 use crate::{
     config::Forwarding,
-    host::{self, Device, Ports, Role},
+    host::{self, Device, Ports, Role, Wishes},
     sys::sysctl,
 };
 
@@ -84,7 +84,9 @@ pub fn reverse_path_filter(node: &Node<'_>) -> io::Result<Finding> {
         |device: &&Device| device_setting(&device.link.name, "rp_filter").is_ok_and(|own| own.max(all) == 1);
     let metric = |device: &Device| node.view.reach.get(&device.link.index).and_then(|reach| reach.default_metric[0]);
     let best = node.outside().filter_map(metric).min();
-    let strict: Vec<_> = node.outside().filter(is_strict).collect();
+    // Nobody distant arrives by a bridge of virtual machines, or is expected on a device with no address or route.
+    let is_uplink = |device: &&Device| host::faces_outside(node.view, &Wishes::new(node.settings, &[]), &device.link);
+    let strict: Vec<_> = node.outside().filter(is_uplink).filter(is_strict).collect();
     let off_path: Vec<_> = strict.iter().copied().filter(|device| best.is_some() && metric(device) != best).collect();
     if !off_path.is_empty() {
         let report = if node.settings.forwarding == Forwarding::Dsr { fail } else { warn };

@@ -65,7 +65,7 @@ pub enum Role {
     Outside,
     /// A tunnel to other nodes' pods.
     Overlay,
-    /// The host's end of a pod's veth.
+    /// The host's end of a pod's veth, or a tap among pods.
     Pod,
 }
 
@@ -124,12 +124,18 @@ pub fn primary_addresses(view: &View, wishes: &Wishes<'_>) -> Vec<IpAddr> {
                 let metric = view.reach.get(&link.index).and_then(|reach| reach.default_metric[usize::from(v6)]);
                 // A node with unnumbered uplinks keeps its address on a loopback or dummy device.
                 let outside = node.role(link) == Some(Role::Outside);
-                (outside || link.loopback || link.kind == "dummy").then_some((!outside, metric.unwrap_or(u32::MAX), ip))
+                let candidate = (outside && !node.leads_to_guests(link)) || link.loopback || link.kind == "dummy";
+                (candidate && !view.only_holds_addresses(link)).then_some((!outside, metric.unwrap_or(u32::MAX), ip))
             });
             candidates.min_by_key(|&(inside, metric, _)| (inside, metric)).map(|(_, _, ip)| ip)
         })
     };
     [false, true].into_iter().filter_map(of_family).collect()
+}
+
+/// Whether the device is an uplink, by the settings or by its addresses and routes.
+pub(crate) fn faces_outside(view: &View, wishes: &Wishes<'_>, link: &Link) -> bool {
+    wishes.names(link) || Node::new(view, wishes).faces_outside(link)
 }
 
 /// The addresses that NodePorts answer on, sorted.
@@ -145,7 +151,7 @@ pub fn node_port_addresses(view: &View, wishes: &Wishes<'_>, setting: &NodePortA
         }
         _ => outside.contains(ip) || primary.contains(ip) || wishes.node_ips.contains(ip),
     };
-    view.local_addresses().into_iter().filter(wanted).collect()
+    view.own_addresses().into_iter().filter(wanted).collect()
 }
 
 /// The sysctls that are off, by `enabled`, although pods on a bridge need them, each with such a bridge's name.
@@ -180,7 +186,7 @@ impl<'a> Node<'a> {
     }
 
     fn role(&self, link: &Link) -> Option<Role> {
-        if link.loopback {
+        if link.loopback || self.view.only_holds_addresses(link) {
             return None;
         }
         let master = link.master.and_then(|index| self.view.links.get(&index)).filter(|master| master.kind != "vrf");
@@ -190,7 +196,8 @@ impl<'a> Node<'a> {
             None if is_tunnel(link) => link.up.then_some(Role::Overlay),
             None if self.faces_outside(link) => self.wishes.devices.is_empty().then_some(Role::Outside),
             None if self.ports(link).any(is_tunnel) => Some(Role::Overlay),
-            None => self.leads_to_pod(link).then_some(Role::Pod),
+            None if self.leads_to_pod(link) || is_tap(link) => Some(Role::Pod),
+            None => (self.wishes.devices.is_empty() && self.may_bring_traffic(link)).then_some(Role::Outside),
         }
     }
 
@@ -200,9 +207,38 @@ impl<'a> Node<'a> {
             return Some(Role::Outside);
         }
         // An uplink bridge with only veths has its own way out among them, and nothing tells that one from a pod's.
-        let may_be_uplink = master_outside && self.ports(master).all(is_pair);
+        let may_be_uplink = master_outside && self.ports(master).all(|port| is_pair(port) || is_tap(port));
         let bridged = matches!(master.kind.as_str(), "bridge" | "openvswitch");
-        (bridged && !may_be_uplink && self.leads_to_pod(link)).then_some(Role::Pod)
+        // A bridge that is hooked sees its guests' packets itself, and one with no address only switches them.
+        let peer_is_port = is_pair(link) && self.peer(link).is_some_and(|peer| peer.master.is_some());
+        let guest = (is_tap(link) || peer_is_port)
+            && self.role(master).is_none()
+            && !self.view.addresses_of(master.index).is_empty();
+        (bridged && !may_be_uplink && (guest || self.leads_to_pod(link))).then_some(Role::Pod)
+    }
+
+    /// Whether packets can reach the stack by a device that has no other role, and meet no hook on their way.
+    fn may_bring_traffic(&self, link: &Link) -> bool {
+        let addressed = !self.view.addresses_of(link.index).is_empty();
+        // A device's hooks would also see the packets of those on top of it.
+        let bare = link.ethernet && !self.uppers.contains_key(&link.index);
+        link.up
+            && match link.kind.as_str() {
+                "bridge" => self.leads_to_guests(link) || (bare && self.ports(link).any(is_uplink_port)),
+                "veth" | "netkit" | "openvswitch" | "macvtap" | "ipvtap" | "dummy" | "ifb" | "vrf" | "nlmon" => false,
+                _ => addressed || bare,
+            }
+    }
+
+    /// A bridge of virtual machines that are not pods. They are outside clients, but no way to the node.
+    fn leads_to_guests(&self, link: &Link) -> bool {
+        let addresses = self.view.addresses_of(link.index);
+        let in_cluster = |net: &IpNet| self.wishes.cluster_cidrs.iter().any(|cidr| cidr.contains(&net.addr()));
+        self.ports(link).next().is_some()
+            && self.ports(link).all(is_tap)
+            && !addresses.is_empty()
+            && !addresses.iter().any(in_cluster)
+            && !self.faces_outside(link)
     }
 
     fn faces_outside(&self, link: &Link) -> bool {
@@ -218,7 +254,7 @@ impl<'a> Node<'a> {
             // A pod's veth has no address, a lone one, or one of the cluster's.
             "veth" | "netkit" => certain || (self.wishes.devices.is_empty() && subnets().any(|net| !in_cluster(net))),
             "bridge" => {
-                let uplink_port = self.ports(link).any(|port| !is_pair(port) && !is_tunnel(port) && port.kind != "tun");
+                let uplink_port = self.ports(link).any(is_uplink_port);
                 (certain && !self.ports(link).any(is_tunnel)) || (uplink_port && !addresses.is_empty())
             }
             "dummy" | "ifb" | "vrf" | "nlmon" => false,
@@ -234,10 +270,12 @@ impl<'a> Node<'a> {
 
     /// A veth whose other end has left for another namespace, and that carries no other device.
     fn leads_to_pod(&self, link: &Link) -> bool {
-        let peer = link.lower.and_then(|index| self.view.links.get(&index));
-        is_pair(link)
-            && !self.uppers.contains_key(&link.index)
-            && peer.is_none_or(|peer| peer.lower != Some(link.index))
+        is_pair(link) && !self.uppers.contains_key(&link.index) && self.peer(link).is_none()
+    }
+
+    /// A veth's other end, if that is in this namespace.
+    fn peer(&self, link: &Link) -> Option<&Link> {
+        self.view.links.get(&link.lower?).filter(|peer| peer.lower == Some(link.index))
     }
 
     fn no_xdp(&self, link: &Link, role: Role) -> Option<String> {
@@ -252,6 +290,9 @@ impl<'a> Node<'a> {
             (_, XdpMode::Auto) if link.kind == "veth" => {
                 "auto skips veth, where XDP needs the peer to have GRO on and TX checksum offload off".into()
             }
+            (_, XdpMode::Auto) if !self.faces_outside(link) && !self.wishes.names(link) => {
+                "auto skips a device that is not an uplink".into()
+            }
             _ if link.kind.is_empty() || link.kind == "veth" => return None,
             _ if link.kind == "bond" => "on a bond, XDP would see packets as arriving on its ports".into(),
             _ => format!("a {} device has no native XDP", link.kind),
@@ -262,6 +303,14 @@ impl<'a> Node<'a> {
 
 fn is_pair(link: &Link) -> bool {
     link.kind == "veth" || link.kind == "netkit"
+}
+
+fn is_tap(link: &Link) -> bool {
+    link.kind == "tun" && link.ethernet
+}
+
+fn is_uplink_port(port: &Link) -> bool {
+    !is_pair(port) && !is_tunnel(port) && !is_tap(port)
 }
 
 fn is_tunnel(link: &Link) -> bool {

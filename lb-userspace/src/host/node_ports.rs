@@ -21,7 +21,7 @@ pub(crate) fn selected_node_port_addresses(view: &View, wishes: &Wishes<'_>, set
     }
     for keyword in &settings.node_port_keywords {
         match keyword {
-            NodePortKeyword::All => selected.extend(view.local_addresses().into_iter().chain([LOCALHOST])),
+            NodePortKeyword::All => selected.extend(view.own_addresses().into_iter().chain([LOCALHOST])),
             NodePortKeyword::Primary => selected.extend(primary_addresses(view, wishes)),
             NodePortKeyword::Localhost => selected.push(LOCALHOST),
         }

@@ -60,7 +60,7 @@ fn a_veth_uplink_is_told_from_routed_and_bridged_pods() {
     node.add("bridged", "veth", &[]).master = Some(bridge);
     // A route through one of its pods does not make the bridge an uplink.
     node.view.reach.insert(bridge, Reach::default());
-    node.add("spare", "", &[]);
+    node.add("spare", "", &[]).up = false;
     let pods = [("cali1", Pod), ("ptp", Pod), ("subnet", Pod), ("bridged", Pod)];
     node.assert_roles(&[&[("eth0", Outside), ("eth1", Outside)], &pods[..]].concat());
 }
@@ -130,6 +130,48 @@ fn tunnels_are_overlays_and_snat_from_their_own_address_or_the_primary() {
     let flannel = node.device("flannel.1");
     assert_eq!((flannel.address_v4, flannel.address_v6), ("10.244.1.0".parse().ok(), "2001:db8::1".parse().ok()));
     assert_eq!(node.device("wg0").address_v4, "192.0.2.1".parse().ok());
+}
+
+#[test]
+fn virtual_machines_are_hooked_once_wherever_their_taps_are() {
+    let mut node = Node::default();
+    node.settings.cluster_cidrs = vec!["10.244.0.0/16".parse().unwrap()];
+    node.add("lo", "", &["192.0.2.1/32"]).loopback = true;
+    for (bridge, addresses) in [("virbr0", &["192.168.122.1/24"][..]), ("cni0", &["10.244.1.1/24"]), ("switch", &[])] {
+        let master = Some(node.add(bridge, "bridge", addresses).index);
+        let tap = node.add(&format!("tap-{bridge}"), "tun", &[]);
+        (tap.ethernet, tap.master) = (true, master);
+    }
+    node.add("routed", "tun", &[]).ethernet = true;
+    node.assert_roles(&[("virbr0", Outside), ("tap-cni0", Pod), ("routed", Pod)]);
+    assert_eq!(primary_addresses(&node.view, &node.wishes()), ips(&["192.0.2.1"]));
+    node.settings.devices = vec!["eth0".into()];
+    node.assert_roles(&[("tap-virbr0", Pod), ("tap-cni0", Pod), ("routed", Pod)]);
+}
+
+#[test]
+fn devices_with_no_address_or_one_of_the_clusters_get_tc_hooks() {
+    let mut node = Node::default();
+    node.settings.cluster_cidrs = vec!["10.244.0.0/16".parse().unwrap()];
+    node.add("unnumbered", "", &[]);
+    let trunk = node.add("trunk", "", &[]).index;
+    node.add("shim", "macvlan", &["10.244.1.1/24"]).lower = Some(trunk);
+    node.add("can0", "can", &[]).ethernet = false;
+    node.assert_roles(&[("unnumbered", Outside), ("shim", Outside)]);
+    assert!(node.device("unnumbered").no_xdp.is_some());
+}
+
+#[test]
+fn a_services_address_on_the_node_is_never_the_nodes_own() {
+    let mut node = Node::default();
+    node.add("kube-ipvs0", "dummy", &["10.96.0.1/32", "10.96.0.10/32"]);
+    node.add("cache", "dummy", &["169.254.20.10/32", "10.96.0.10/32"]);
+    let own = node.add("own", "dummy", &["10.0.0.1/32"]).index;
+    assert_eq!(node.view.local_addresses(), ips(&["10.0.0.1", "10.96.0.10", "169.254.20.10"]));
+    assert_eq!(primary_addresses(&node.view, &node.wishes()), ips(&["10.0.0.1"]));
+    let wide = NodePortAddresses::Cidrs(vec!["10.0.0.0/8".parse().unwrap()]);
+    assert_eq!(node_port_addresses(&node.view, &node.wishes(), &wide), ips(&["10.0.0.1"]));
+    assert_eq!(node.view.subnets(), [(own, "10.0.0.1/32".parse().unwrap())]);
 }
 
 #[test]

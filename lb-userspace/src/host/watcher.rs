@@ -1,21 +1,23 @@
 //! Keeps a [`View`] current from the kernel's notifications.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     io, mem,
     os::fd::{AsRawFd, RawFd},
     time::Instant,
 };
 
-use ipnet::IpNet;
+use netlink_packet_route::{
+    RouteNetlinkMessage::{GetAddress, GetLink, GetNeighbour, GetRoute},
+    address::AddressMessage,
+};
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 use rustc_hash::FxHashMap;
 
-use super::view::{self, Link, Neighbour, View};
+use super::view::{self, Address, Link, Neighbour, View};
 use crate::sys::netlink::{self, DATAGRAM_LEN, Netlink};
 
 const RTNLGRP_NEXTHOP: u32 = 32;
-const RECEIVE_BUFFER: i32 = 1 << 20;
 /// Routes are listed again only after this many times as long as the last listing took: a node may hold a million.
 const ROUTE_DUMP_PAUSE: u32 = 20;
 
@@ -52,11 +54,7 @@ struct Stale {
 impl Watcher {
     /// Subscribes, and then lists, so that no change falls between the two.
     pub fn start() -> io::Result<Self> {
-        let mut events = Socket::new(NETLINK_ROUTE)?;
-        events.bind_auto()?;
-        events.set_non_blocking(true)?;
-        events.set_rx_buf_sz(RECEIVE_BUFFER)?;
-        for group in [
+        let groups = [
             libc::RTNLGRP_LINK,
             libc::RTNLGRP_NEIGH,
             libc::RTNLGRP_IPV4_IFADDR,
@@ -66,11 +64,9 @@ impl Watcher {
             libc::RTNLGRP_IPV4_RULE,
             libc::RTNLGRP_IPV6_RULE,
             RTNLGRP_NEXTHOP,
-        ] {
-            events.add_membership(group)?;
-        }
+        ];
         let mut watcher = Self {
-            events,
+            events: netlink::subscribe(NETLINK_ROUTE, &groups)?,
             requests: Netlink::route()?,
             buffer: Vec::with_capacity(DATAGRAM_LEN),
             view: View::default(),
@@ -140,7 +136,7 @@ impl Watcher {
                 self.changes = Changes { view: true, next_hops: true };
             }
             libc::RTM_NEWADDR | libc::RTM_DELADDR => {
-                let device = netlink::u32_at(message, 4);
+                let device = netlink::decode::<AddressMessage>(message, &[]).map(|address| address.header.index);
                 self.stale.addresses = true;
                 self.stale.routes |= device.is_some_and(|index| self.view.reach.contains_key(&index));
             }
@@ -165,21 +161,19 @@ impl Watcher {
 
     fn list_stale(&mut self) -> io::Result<()> {
         if self.stale.everything {
-            self.view.links = self.requests.dump(libc::RTM_GETLINK, &[0; view::LINK_HEADER], add_link)?;
-            self.neighbours = self.requests.dump(libc::RTM_GETNEIGH, &[0; view::NEIGHBOUR_HEADER], add_neighbour)?;
+            self.view.links = self.requests.list(GetLink(<_>::default()), add_link)?;
+            self.neighbours = self.requests.list(GetNeighbour(<_>::default()), add_neighbour)?;
             self.stale = Stale { everything: false, addresses: true, routes: true };
             self.next_route_dump = Instant::now();
             self.changes = Changes { view: true, next_hops: true };
         }
         if self.stale.addresses {
-            let addresses = self.list_addresses()?;
-            self.changes.view |= addresses != self.view.addresses;
-            self.view.addresses = addresses;
+            self.list_addresses()?;
             self.stale.addresses = false;
         }
         let start = Instant::now();
         if self.stale.routes && start >= self.next_route_dump {
-            let reach = self.requests.dump(libc::RTM_GETROUTE, &[0; view::ROUTE_HEADER], view::add_route)?;
+            let reach = self.requests.list(GetRoute(<_>::default()), view::add_route)?;
             self.changes.view |= reach != self.view.reach;
             self.view.reach = reach;
             self.stale.routes = false;
@@ -188,18 +182,21 @@ impl Watcher {
         Ok(())
     }
 
-    fn list_addresses(&mut self) -> io::Result<BTreeMap<u32, Vec<IpNet>>> {
+    fn list_addresses(&mut self) -> io::Result<()> {
         let collect = |all: &mut Vec<_>, message: &[u8]| all.extend(view::parse_address(message));
-        let mut all = self.requests.dump(libc::RTM_GETADDR, &[0; view::ADDRESS_HEADER], collect)?;
+        let mut all = self.requests.list(GetAddress(<_>::default()), collect)?;
         // The kernel lists IPv6 addresses newest first. The oldest leads here, so a new one never becomes the source.
-        let first_v6 = all.partition_point(|(_, _, net)| net.addr().is_ipv4());
+        let first_v6 = all.partition_point(|address| address.net.addr().is_ipv4());
         all[first_v6..].reverse();
-        all.sort_by_key(|&(_, rank, _)| rank);
-        let mut addresses = BTreeMap::<_, Vec<_>>::new();
-        for (index, _, net) in all {
-            addresses.entry(index).or_default().push(net);
+        all.sort_by_key(|address| address.rank);
+        let (mut addresses, mut unfit) = (BTreeMap::<_, Vec<_>>::new(), BTreeSet::new());
+        for Address { device, net, fit_source, .. } in all {
+            addresses.entry(device).or_default().push(net);
+            unfit.extend((!fit_source).then_some((device, net.addr())));
         }
-        Ok(addresses)
+        self.changes.view |= addresses != self.view.addresses || unfit != self.view.unfit_sources;
+        (self.view.addresses, self.view.unfit_sources) = (addresses, unfit);
+        Ok(())
     }
 }
 

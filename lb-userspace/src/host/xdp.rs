@@ -49,7 +49,7 @@ pub fn can_transmit(link: &Link) -> bool {
     }
 }
 
-/// The device's `xdp-features`, which Linux reports from 6.3 on.
+/// The device's `xdp-features`, which Linux reports from 6.3 on. No `netlink-packet-*` crate has the `netdev` family.
 fn features(index: u32) -> Option<u64> {
     const DEV_GET: u8 = 1;
     const DEV_IFINDEX: u16 = 1;

@@ -4,6 +4,12 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use lb_common::host::Device;
+use netlink_packet_route::{
+    AddressFamily,
+    RouteNetlinkMessage::{GetLink, GetRoute},
+    link::{LinkAttribute, LinkMessage},
+    route::{RouteAttribute, RouteMessage, RouteType},
+};
 use nix::net::if_::{if_indextoname, if_nametoindex};
 
 use crate::{
@@ -11,11 +17,8 @@ use crate::{
         Reader,
         kernel::{Plain, PlainHash},
     },
-    sys::netlink::{self, Netlink},
+    sys::netlink::{self, Netlink, find},
 };
-
-const ROUTE_HEADER: usize = 12;
-const LINK_HEADER: usize = 16;
 
 pub(super) enum Arrival {
     /// The source is the node, whose sockets meet no device's ingress.
@@ -57,25 +60,23 @@ impl Arrival {
 
 /// The device that the route leaves by, or `None` for an address of this node.
 fn route_to(netlink: &mut Netlink, address: IpAddr) -> std::io::Result<Option<u32>> {
-    let (family, octets) = match address {
-        IpAddr::V4(v4) => (libc::AF_INET, v4.octets().to_vec()),
-        IpAddr::V6(v6) => (libc::AF_INET6, v6.octets().to_vec()),
-    };
-    let mut request = vec![0; ROUTE_HEADER];
-    (request[0], request[1]) = (family as u8, 8 * octets.len() as u8);
-    request.extend(netlink::encode(libc::RTA_DST, &octets));
-    let route = netlink.request(libc::RTM_GETROUTE, 0, &request)?;
-    if route.get(7) == Some(&libc::RTN_LOCAL) {
+    let mut request = RouteMessage::default();
+    (request.header.address_family, request.header.destination_prefix_length) =
+        if address.is_ipv4() { (AddressFamily::Inet, 32) } else { (AddressFamily::Inet6, 128) };
+    request.attributes.push(RouteAttribute::Destination(address.into()));
+    let route: RouteMessage =
+        netlink::decode(&netlink.ask(GetRoute(request), 0)?, &[libc::RTA_OIF]).unwrap_or_default();
+    if route.header.kind == RouteType::Local {
         return Ok(None);
     }
-    let device = netlink::attribute(&route, ROUTE_HEADER, libc::RTA_OIF).and_then(|value| netlink::u32_at(value, 0));
+    let device = find!(route.attributes, RouteAttribute::Oif).copied();
     device.map(Some).ok_or_else(|| std::io::Error::other("the route names no device"))
 }
 
 fn ports_of(netlink: &mut Netlink, master: u32) -> std::io::Result<Vec<u32>> {
-    netlink.dump(libc::RTM_GETLINK, &[0; LINK_HEADER], |ports: &mut Vec<u32>, link| {
-        if netlink::attribute(link, LINK_HEADER, libc::IFLA_MASTER) == Some(&master.to_ne_bytes()) {
-            ports.extend(netlink::u32_at(link, 4));
-        }
+    netlink.list(GetLink(LinkMessage::default()), |ports: &mut Vec<u32>, link| {
+        let link = netlink::decode::<LinkMessage>(link, &[libc::IFLA_MASTER]);
+        let port = link.filter(|link| link.attributes.contains(&LinkAttribute::Controller(master)));
+        ports.extend(port.map(|port| port.header.index));
     })
 }

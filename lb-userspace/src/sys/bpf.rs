@@ -1,23 +1,22 @@
-//! The `bpf` calls for links and pins. aya can neither swap a cgroup link's program nor detach a link that is pinned.
+//! The `bpf` calls that aya lacks.
+//!
+//! - Links. aya's hide their descriptor and their target, so none can be detached while pinned, checked against its
+//!   device or, on a cgroup, given a new program. It names a TCX device where only the index is safe from a rename, and
+//!   answers a driver's refusal of XDP with a second attempt that cannot be pinned.
+//! - Map values whose size is known only at run time, and batched lookups.
 
 use std::{
     ffi::CString,
     io,
     os::{
-        fd::{AsRawFd, FromRawFd, OwnedFd},
+        fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
         unix::ffi::OsStrExt,
     },
     path::Path,
 };
 
-use aya_obj::generated::{
-    bpf_attach_type, bpf_cmd,
-    bpf_cmd::*,
-    bpf_link_type,
-    bpf_map_type::{BPF_MAP_TYPE_ARRAY, BPF_MAP_TYPE_HASH, BPF_MAP_TYPE_LRU_HASH},
-};
-
-use super::netlink::{bytes_at, text, u32_at};
+use aya::maps::{MapData, MapError, MapType};
+use aya_obj::generated::{bpf_attach_type, bpf_cmd, bpf_cmd::*, bpf_link_info, bpf_link_type, bpf_map_type};
 
 /// The most programs that the kernel lets one hook hold.
 const MAX_PROGRAMS: usize = 64;
@@ -56,8 +55,8 @@ impl Attr {
     }
 }
 
-fn raw(fd: &impl AsRawFd) -> u32 {
-    fd.as_raw_fd() as u32
+fn raw(fd: &impl AsFd) -> u32 {
+    fd.as_fd().as_raw_fd() as u32
 }
 
 fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
@@ -80,12 +79,12 @@ pub fn pin(object: &OwnedFd, path: &Path) -> io::Result<()> {
 }
 
 /// `target` is an interface index or a cgroup's descriptor.
-pub fn link_create(program: &OwnedFd, target: u32, hook: bpf_attach_type, flags: u32) -> io::Result<OwnedFd> {
+pub fn link_create(program: &impl AsFd, target: u32, hook: bpf_attach_type, flags: u32) -> io::Result<OwnedFd> {
     // SAFETY: no pointers.
     unsafe { Attr::new(&[raw(program), target, hook as u32, flags]).open(BPF_LINK_CREATE) }
 }
 
-pub fn link_update(link: &OwnedFd, program: &OwnedFd) -> io::Result<()> {
+pub fn link_update(link: &OwnedFd, program: &impl AsFd) -> io::Result<()> {
     // SAFETY: no pointers.
     unsafe { Attr::new(&[raw(link), raw(program)]).call(BPF_LINK_UPDATE) }.map(drop)
 }
@@ -107,14 +106,6 @@ pub fn links() -> impl Iterator<Item = OwnedFd> {
     std::iter::successors(next(&0), next).filter_map(|id| unsafe { Attr::new(&[id]).open(BPF_LINK_GET_FD_BY_ID) }.ok())
 }
 
-/// The head of an object's `bpf_*_info`. Its own pointers are null, so the kernel fills in nothing but this.
-fn info(object: &OwnedFd) -> io::Result<[u8; 80]> {
-    let mut info = [0u8; 80];
-    // SAFETY: `info` is writable for the length given.
-    unsafe { Attr::new(&[raw(object), info.len() as u32]).pointer(2, info.as_mut_ptr()).call(BPF_OBJ_GET_INFO_BY_FD) }?;
-    Ok(info)
-}
-
 pub struct LinkInfo {
     pub id: u32,
     pub program: u32,
@@ -123,24 +114,19 @@ pub struct LinkInfo {
 }
 
 pub fn link_info(link: &OwnedFd) -> io::Result<LinkInfo> {
-    let info = info(link)?;
-    let word = |offset| u32_at(&info, offset).unwrap_or(0);
-    let target = match word(0) == bpf_link_type::BPF_LINK_TYPE_CGROUP as u32 {
-        true => bytes_at(&info, 16).map_or(0, u64::from_ne_bytes),
-        false => word(16).into(),
+    // SAFETY: the structure is plain data, for which zero is a valid value.
+    let mut info: bpf_link_info = unsafe { std::mem::zeroed() };
+    let mut attr = Attr::new(&[raw(link), size_of_val(&info) as u32]).pointer(2, (&raw mut info).cast_const());
+    // SAFETY: `info` is writable for the length given, and its own pointers are null.
+    unsafe { attr.call(BPF_OBJ_GET_INFO_BY_FD) }?;
+    // SAFETY: every variant of the union is plain data. XDP's and TCX's both start with the interface index.
+    let target = unsafe {
+        match info.type_ == bpf_link_type::BPF_LINK_TYPE_CGROUP as u32 {
+            true => info.__bindgen_anon_1.cgroup.cgroup_id,
+            false => info.__bindgen_anon_1.xdp.ifindex.into(),
+        }
     };
-    Ok(LinkInfo { id: word(4), program: word(8), target })
-}
-
-pub fn program_id(program: &OwnedFd) -> io::Result<u32> {
-    Ok(u32_at(&info(program)?, 4).unwrap_or(0))
-}
-
-/// `None` if the program has gone.
-pub fn program_name(id: u32) -> io::Result<Option<String>> {
-    // SAFETY: no pointers.
-    let program = optional(unsafe { Attr::new(&[id]).open(BPF_PROG_GET_FD_BY_ID) })?;
-    program.map(|program| Ok(text(&info(&program)?[64..]))).transpose()
+    Ok(LinkInfo { id: info.id, program: info.prog_id, target })
 }
 
 /// The programs on a TCX hook in the order they run, each with its link (zero for none).
@@ -154,35 +140,43 @@ pub fn tcx_query(index: u32, hook: bpf_attach_type) -> io::Result<Vec<(u32, u32)
     Ok(programs.into_iter().zip(links).take(attr.0[6] as usize).collect())
 }
 
-/// A map whose only value is `bytes`.
-pub fn create_blob(bytes: &[u8]) -> io::Result<OwnedFd> {
-    let mut attr = Attr::new(&[BPF_MAP_TYPE_ARRAY as u32, 4, bytes.len().try_into().map_err(io::Error::other)?, 1]);
-    bytemuck::cast_slice_mut(&mut attr.0[7..11]).copy_from_slice(b"fairlead_status\0");
-    // SAFETY: no pointers.
-    let map = unsafe { attr.open(BPF_MAP_CREATE) }?;
-    // SAFETY: the key and the value are as large as the map's.
-    unsafe { Attr::new(&[raw(&map)]).pointer(2, &0u32).pointer(4, bytes.as_ptr()).call(BPF_MAP_UPDATE_ELEM) }?;
-    Ok(map)
+/// A map's type, and the sizes of its keys and values.
+fn shape(map: &MapData) -> io::Result<(MapType, usize, usize)> {
+    let info = map.info().map_err(io::Error::other)?;
+    Ok((info.map_type().map_err(io::Error::other)?, info.key_size() as usize, info.value_size() as usize))
 }
 
-pub fn read_blob(map: &OwnedFd) -> io::Result<Vec<u8>> {
-    let info = info(map)?;
-    let [kind, key_size, value_size] = [0, 8, 12].map(|offset| u32_at(&info, offset).unwrap_or(0));
-    if (kind, key_size) != (BPF_MAP_TYPE_ARRAY as u32, 4) {
+/// Pins a new map whose only value is `bytes`.
+pub fn pin_blob(bytes: &[u8], path: &Path) -> io::Result<()> {
+    let size = bytes.len().try_into().map_err(io::Error::other)?;
+    let array = aya_obj::Map::new_from_params(bpf_map_type::BPF_MAP_TYPE_ARRAY as u32, 4, size, 1, 0);
+    let map = MapData::create(array, "fairlead_status", None).map_err(io::Error::other)?;
+    // SAFETY: the key and the value are as large as the map's.
+    unsafe { Attr::new(&[raw(map.fd())]).pointer(2, &0u32).pointer(4, bytes.as_ptr()).call(BPF_MAP_UPDATE_ELEM) }?;
+    map.pin(path).map_err(io::Error::other)
+}
+
+/// `None` if nothing is pinned at `path`.
+pub fn read_blob(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    let map = MapData::from_pin(path).map_err(|error| match error {
+        MapError::SyscallError(error) => error.io_error,
+        other => io::Error::other(other),
+    });
+    let Some(map) = optional(map)? else { return Ok(None) };
+    let (MapType::Array, 4, size) = shape(&map)? else {
         return Err(io::Error::other("the pin is not a Fairlead status map"));
-    }
-    let mut bytes = vec![0; value_size as usize];
+    };
+    let mut bytes = vec![0; size];
     // SAFETY: the map is a plain array, and the key and the value are as large as its own.
-    unsafe { Attr::new(&[raw(map)]).pointer(2, &0u32).pointer(4, bytes.as_mut_ptr()).call(BPF_MAP_LOOKUP_ELEM) }?;
-    Ok(bytes)
+    unsafe { Attr::new(&[raw(map.fd())]).pointer(2, &0u32).pointer(4, bytes.as_mut_ptr()).call(BPF_MAP_LOOKUP_ELEM) }?;
+    Ok(Some(bytes))
 }
 
 /// Visits a hash map's entries bucket by bucket. A walk by keys would start again whenever its last key had gone.
 pub fn each_entry<K: bytemuck::Pod, V: bytemuck::Pod>(map: &OwnedFd, mut visit: impl FnMut(&K, &V)) -> io::Result<()> {
     const BATCH: usize = 512;
-    let info = info(map)?;
-    let [kind, key_size, value_size] = [0, 8, 12].map(|offset| u32_at(&info, offset).unwrap_or(0) as usize);
-    let is_hash = [BPF_MAP_TYPE_HASH as usize, BPF_MAP_TYPE_LRU_HASH as usize].contains(&kind);
+    let (kind, key_size, value_size) = shape(&MapData::from_fd(map.try_clone()?).map_err(io::Error::other)?)?;
+    let is_hash = matches!(kind, MapType::Hash | MapType::LruHash);
     if !is_hash || (key_size, value_size) != (size_of::<K>(), size_of::<V>()) {
         return Err(io::Error::other("it is not a hash map of the expected keys and values"));
     }

@@ -1,12 +1,12 @@
 //! Blocking netlink requests.
 //!
-//! Replies are read attribute by attribute, so that one which a newer kernel has changed cannot hide a whole device.
+//! The `netlink-packet-*` crates spell the messages. The byte-level functions at the end are for what they lack.
 
 use std::{io, net::IpAddr};
 
 use netlink_packet_core::{
     DefaultNla, Emitable, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR,
-    NetlinkBuffer, NlasIterator,
+    NetlinkBuffer, NetlinkSerializable, NlasIterator, Parseable,
 };
 use netlink_sys::{Socket, SocketAddr};
 
@@ -38,6 +38,20 @@ impl Netlink {
     /// Has the kernel apply the filters in a dump request's header, which it otherwise ignores.
     pub fn filter_dumps(&self) -> io::Result<()> {
         self.socket.set_netlink_get_strict_chk(true)
+    }
+
+    /// [`Self::request`], for a typed message.
+    pub(crate) fn ask(&mut self, message: impl NetlinkSerializable, flags: u16) -> io::Result<Vec<u8>> {
+        self.request(message.message_type(), flags, &serialize(&message))
+    }
+
+    /// [`Self::dump`], for a typed message.
+    pub(crate) fn list<T: Default>(
+        &mut self,
+        message: impl NetlinkSerializable,
+        fold: impl Fn(&mut T, &[u8]),
+    ) -> io::Result<T> {
+        self.dump(message.message_type(), &serialize(&message), fold)
     }
 
     /// Sends one request and returns the payload of its last reply, empty if there is only an acknowledgement.
@@ -90,6 +104,46 @@ impl Netlink {
             }
         }
     }
+}
+
+fn serialize(message: &impl NetlinkSerializable) -> Vec<u8> {
+    let mut payload = vec![0; message.buffer_len()];
+    message.serialize(&mut payload);
+    payload
+}
+
+/// A reply, with only its attributes of the given `kinds`.
+///
+/// The library refuses a whole message for one attribute that it cannot read, such as an alias that is not UTF-8. One
+/// that nobody asked for must not hide a device.
+pub(crate) fn decode<M: Parseable<[u8]> + Emitable + Default>(reply: &[u8], kinds: &[u16]) -> Option<M> {
+    let (header, attributes) = reply.split_at_checked(M::default().buffer_len())?;
+    let mut kept = header.to_vec();
+    for attribute in NlasIterator::new(attributes).flatten().filter(|attribute| kinds.contains(&attribute.kind())) {
+        let length = attribute.length().into();
+        kept.extend(&attribute.into_inner()[..length]);
+        kept.resize(kept.len().next_multiple_of(4), 0);
+    }
+    M::parse(&kept).ok()
+}
+
+/// The first of a decoded message's attributes that is the given variant, as a reference to its value.
+macro_rules! find {
+    ($attributes:expr, $variant:path) => {
+        $attributes.iter().find_map(|attribute| if let $variant(value) = attribute { Some(value) } else { None })
+    };
+}
+pub(crate) use find;
+
+/// A socket that hears the kernel's notifications to `groups`, and never blocks.
+pub(crate) fn subscribe(protocol: isize, groups: &[u32]) -> io::Result<Socket> {
+    const RECEIVE_BUFFER: i32 = 1 << 20;
+    let mut socket = Socket::new(protocol)?;
+    socket.bind_auto()?;
+    socket.set_non_blocking(true)?;
+    socket.set_rx_buf_sz(RECEIVE_BUFFER)?;
+    groups.iter().try_for_each(|group| socket.add_membership(*group))?;
+    Ok(socket)
 }
 
 /// What `parse` makes of a dump of netfilter's, in all families. Empty if the kernel lacks that part of netfilter.

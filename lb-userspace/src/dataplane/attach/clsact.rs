@@ -1,28 +1,33 @@
 //! TC hooks before Linux 6.6: filters on a `clsact` qdisc, which belong to the device and need no pin.
+//!
+//! aya can add such a filter, but cannot list those that an earlier agent left.
 
-use std::{io, os::fd::AsRawFd};
+use std::{
+    io,
+    os::fd::{AsFd, AsRawFd},
+};
 
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
+use netlink_packet_route::{
+    RouteNetlinkMessage::{
+        DelQueueDiscipline, DelTrafficFilter, GetQueueDiscipline, GetTrafficFilter, NewQueueDiscipline,
+        NewTrafficFilter,
+    },
+    tc::{TcAttribute, TcBpfFlags, TcFilterBpf, TcFilterBpfOption, TcHandle, TcMessage, TcOption},
+};
 
 use super::{
     Direction,
     programs::{NAME_PREFIX, Program},
 };
-use crate::sys::netlink::{Netlink, attribute, encode, text, u32_at};
+use crate::sys::netlink::{Netlink, decode, find};
 
-const HEADER: usize = 20;
-const QDISC_HANDLE: u32 = 0xffff_0000;
-const QDISC_PARENT: u32 = 0xffff_fff1;
+const QDISC_KIND: &str = "clsact";
+const QDISC_HANDLE: TcHandle = TcHandle { major: TcHandle::CLSACT.major, minor: 0 };
 /// With the name, this marks a filter as ours.
-const HANDLE: u32 = 0xfa1;
+const HANDLE: TcHandle = TcHandle { major: 0, minor: 0xfa1 };
 /// A priority holds filters of one kind and protocol. Ours takes the first of these that will have it.
 const PRIORITIES: [u32; 4] = [1, 2, 3, 4];
-
-const TCA_BPF_FD: u16 = 6;
-const TCA_BPF_NAME: u16 = 7;
-const TCA_BPF_FLAGS: u16 = 8;
-const TCA_BPF_ID: u16 = 11;
-const DIRECT_ACTION: u32 = 1;
 
 pub(super) struct Filter {
     priority: u32,
@@ -30,27 +35,35 @@ pub(super) struct Filter {
     ours: bool,
 }
 
-/// `struct tcmsg`.
-fn header(index: u32, handle: u32, parent: u32, info: u32) -> Vec<u8> {
-    [0, index, handle, parent, info].map(u32::to_ne_bytes).concat()
+fn qdisc(index: u32) -> TcMessage {
+    let mut message = TcMessage::with_index(index as i32);
+    (message.header.handle, message.header.parent) = (QDISC_HANDLE, TcHandle::CLSACT);
+    message.attributes.push(TcAttribute::Kind(QDISC_KIND.into()));
+    message
 }
 
-fn filter_header(index: u32, direction: Direction, handle: u32, priority: u32) -> Vec<u8> {
-    let parent = match direction {
-        Direction::Ingress => 0xffff_fff2,
-        Direction::Egress => 0xffff_fff3,
+/// Names all the filters of a hook.
+fn hook(index: u32, direction: Direction) -> TcMessage {
+    let minor = match direction {
+        Direction::Ingress => TcHandle::MIN_INGRESS,
+        Direction::Egress => TcHandle::MIN_EGRESS,
     };
-    let protocol = if priority == 0 { 0 } else { (libc::ETH_P_ALL as u16).to_be() };
-    header(index, handle, parent, priority << 16 | u32::from(protocol))
+    let mut message = TcMessage::with_index(index as i32);
+    message.header.parent = TcHandle { minor, ..QDISC_HANDLE };
+    message
 }
 
-fn qdisc(index: u32) -> Vec<u8> {
-    [header(index, QDISC_HANDLE, QDISC_PARENT, 0), encode(libc::TCA_KIND, b"clsact\0")].concat()
+fn our_filter(index: u32, direction: Direction, priority: u32) -> TcMessage {
+    let mut message = hook(index, direction);
+    message.header.handle = HANDLE;
+    message.header.info = priority << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
+    message.attributes.push(TcAttribute::Kind(TcFilterBpf::KIND.into()));
+    message
 }
 
 /// Returns whether the qdisc had to be added.
 pub(super) fn ensure_qdisc(netlink: &mut Netlink, index: u32) -> io::Result<bool> {
-    match netlink.request(libc::RTM_NEWQDISC, NLM_F_CREATE | NLM_F_EXCL, &qdisc(index)) {
+    match netlink.ask(NewQueueDiscipline(qdisc(index)), NLM_F_CREATE | NLM_F_EXCL) {
         Ok(_) => return Ok(true),
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
@@ -60,10 +73,11 @@ pub(super) fn ensure_qdisc(netlink: &mut Netlink, index: u32) -> io::Result<bool
     }
     // A plain `ingress` qdisc sits in the same place, and would run an egress filter on ingress.
     let is_clsact = |found: &mut bool, qdisc: &[u8]| {
-        *found |= u32_at(qdisc, 4) == Some(index)
-            && attribute(qdisc, HEADER, libc::TCA_KIND).is_some_and(|kind| text(kind) == "clsact");
+        *found |= decode::<TcMessage>(qdisc, &[libc::TCA_KIND]).is_some_and(|qdisc| {
+            qdisc.header.index == index as i32 && qdisc.attributes.contains(&TcAttribute::Kind(QDISC_KIND.into()))
+        });
     };
-    match netlink.dump(libc::RTM_GETQDISC, &header(index, 0, 0, 0), is_clsact)? {
+    match netlink.list(GetQueueDiscipline(TcMessage::with_index(index as i32)), is_clsact)? {
         true => Ok(false),
         false => Err(io::Error::other(
             "it has an `ingress` qdisc, which has no egress hook: replace that with `clsact`, or use Linux 6.6 or later",
@@ -73,17 +87,22 @@ pub(super) fn ensure_qdisc(netlink: &mut Netlink, index: u32) -> io::Result<bool
 
 fn filters(netlink: &mut Netlink, index: u32, direction: Direction) -> io::Result<Vec<Filter>> {
     let parse = |message: &[u8]| {
-        let option = |kind| attribute(attribute(message, HEADER, libc::TCA_OPTIONS)?, 0, kind);
+        // Someone else's filter counts even if its options cannot be read.
+        let TcMessage { header, .. } = decode(message, &[])?;
+        let whole: TcMessage = decode(message, &[libc::TCA_KIND, libc::TCA_OPTIONS]).unwrap_or_default();
+        let options = find!(whole.attributes, TcAttribute::Options).into_iter().flatten();
+        let options: Vec<_> =
+            options.filter_map(|option| if let TcOption::Bpf(option) = option { Some(option) } else { None }).collect();
+        let name = find!(options, TcFilterBpfOption::ProgName);
         // Each priority is also listed once with no handle.
-        let handle = u32_at(message, 8).filter(|&handle| handle != 0)?;
-        Some(Filter {
-            priority: u32_at(message, 16)? >> 16,
-            program: option(TCA_BPF_ID).and_then(|id| u32_at(id, 0)).unwrap_or(0),
-            ours: handle == HANDLE && option(TCA_BPF_NAME).is_some_and(|name| text(name) == NAME_PREFIX),
+        (header.handle != TcHandle::UNSPEC).then(|| Filter {
+            priority: header.info >> 16,
+            program: find!(options, TcFilterBpfOption::ProgId).copied().unwrap_or(0),
+            ours: header.handle == HANDLE && name.is_some_and(|name| name == NAME_PREFIX),
         })
     };
     let collect = |all: &mut Vec<_>, message: &[u8]| all.extend(parse(message));
-    netlink.dump(libc::RTM_GETTFILTER, &filter_header(index, direction, 0, 0), collect)
+    netlink.list(GetTrafficFilter(hook(index, direction)), collect)
 }
 
 pub(super) fn find(netlink: &mut Netlink, index: u32, direction: Direction) -> io::Result<Option<Filter>> {
@@ -93,15 +112,16 @@ pub(super) fn find(netlink: &mut Netlink, index: u32, direction: Direction) -> i
 /// Adds our filter, or replaces its program in one step.
 pub(super) fn set(netlink: &mut Netlink, index: u32, direction: Direction, program: &Program) -> io::Result<()> {
     let options = [
-        encode(TCA_BPF_FD, &program.fd.as_raw_fd().to_ne_bytes()),
-        encode(TCA_BPF_NAME, format!("{NAME_PREFIX}\0").as_bytes()),
-        encode(TCA_BPF_FLAGS, &DIRECT_ACTION.to_ne_bytes()),
+        TcFilterBpfOption::ProgFd(program.fd.as_fd().as_raw_fd() as u32),
+        TcFilterBpfOption::ProgName(NAME_PREFIX.into()),
+        TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
     ];
-    let attributes = [encode(libc::TCA_KIND, b"bpf\0"), encode(libc::TCA_OPTIONS, &options.concat())].concat();
+    let options = TcAttribute::Options(options.map(TcOption::Bpf).into());
     let existing = find(netlink, index, direction)?;
     let mut put = |priority, flags| {
-        let request = [filter_header(index, direction, HANDLE, priority), attributes.clone()].concat();
-        netlink.request(libc::RTM_NEWTFILTER, NLM_F_CREATE | flags, &request).map(drop)
+        let mut filter = our_filter(index, direction, priority);
+        filter.attributes.push(options.clone());
+        netlink.ask(NewTrafficFilter(filter), NLM_F_CREATE | flags).map(drop)
     };
     match existing {
         Some(filter) if filter.program == program.id => Ok(()),
@@ -127,8 +147,7 @@ pub(super) fn remove(netlink: &mut Netlink, index: u32, ours: bool) -> io::Resul
     for direction in [Direction::Ingress, Direction::Egress] {
         for filter in filters(netlink, index, direction)? {
             if filter.ours {
-                let header = filter_header(index, direction, HANDLE, filter.priority);
-                netlink.request(libc::RTM_DELTFILTER, 0, &[header, encode(libc::TCA_KIND, b"bpf\0")].concat())?;
+                netlink.ask(DelTrafficFilter(our_filter(index, direction, filter.priority)), 0)?;
                 removed += 1;
             } else {
                 others += 1;
@@ -136,7 +155,7 @@ pub(super) fn remove(netlink: &mut Netlink, index: u32, ours: bool) -> io::Resul
         }
     }
     if ours && removed > 0 && others == 0 {
-        netlink.request(libc::RTM_DELQDISC, 0, &qdisc(index))?;
+        netlink.ask(DelQueueDiscipline(qdisc(index)), 0)?;
     }
     Ok(removed)
 }

@@ -19,6 +19,10 @@ use aya_obj::generated::{
     BPF_F_BEFORE, XDP_FLAGS_DRV_MODE,
     bpf_attach_type::{self, BPF_TCX_EGRESS, BPF_TCX_INGRESS, BPF_XDP},
 };
+use netlink_packet_route::{
+    RouteNetlinkMessage::GetLink,
+    link::{LinkAttribute, LinkMessage, LinkXdp},
+};
 
 pub use self::programs::Programs;
 use self::programs::{NAME_PREFIX, Program, SOCKET_HOOKS};
@@ -27,7 +31,7 @@ use crate::{
     host::{Link, View},
     sys::{
         bpf,
-        netlink::{Netlink, attribute, u32_at},
+        netlink::{self, Netlink, find},
     },
 };
 
@@ -138,11 +142,11 @@ impl Hooks {
 
     /// Asked afresh, since the kernel announces no change of it made through a link.
     fn xdp_program(&mut self, index: u32) -> io::Result<Option<u32>> {
-        const IFLA_XDP_PROG_ID: u16 = 4;
-        let request = [0, index, 0, 0].map(u32::to_ne_bytes).concat();
-        let reply = self.netlink.request(libc::RTM_GETLINK, 0, &request)?;
-        let xdp = attribute(&reply, request.len(), libc::IFLA_XDP);
-        Ok(xdp.and_then(|xdp| u32_at(attribute(xdp, 0, IFLA_XDP_PROG_ID)?, 0)))
+        let mut request = LinkMessage::default();
+        request.header.index = index;
+        let reply = self.netlink.ask(GetLink(request), 0)?;
+        let link: LinkMessage = netlink::decode(&reply, &[libc::IFLA_XDP]).unwrap_or_default();
+        Ok(find!(link.attributes, LinkAttribute::Xdp).and_then(|xdp| find!(xdp, LinkXdp::ProgId)).copied())
     }
 
     pub fn has_xdp(&self, index: u32) -> bool {
@@ -233,6 +237,10 @@ impl Hooks {
     pub fn strangers(&mut self, view: &View, generations: &[PathBuf]) -> io::Result<Vec<Stranger>> {
         let ours = generations.iter().filter_map(|generation| Programs::open(generation).ok());
         let ours: HashSet<u32> = ours.flat_map(|programs| programs.ids()).collect();
+        // A program that goes while they are listed gives an error, and is no stranger.
+        let fairleads =
+            aya::programs::loaded_programs().flatten().filter(|info| info.name().starts_with(NAME_PREFIX.as_bytes()));
+        let others: HashSet<u32> = fairleads.map(|info| info.id()).filter(|id| !ours.contains(id)).collect();
         let mut strangers = Vec::new();
         for link in view.links.values() {
             let attached = match self.attached(link) {
@@ -241,9 +249,7 @@ impl Hooks {
             };
             for (hook, program) in attached {
                 let pinned = link::live(&self.pin(link.index, hook)).is_some_and(|info| info.program == program);
-                let fairlead =
-                    || bpf::program_name(program).map(|name| name.is_some_and(|n| n.starts_with(NAME_PREFIX)));
-                if !pinned && !ours.contains(&program) && fairlead()? {
+                if !pinned && others.contains(&program) {
                     strangers.push(Stranger { index: link.index, device: link.name.clone(), hook, program });
                 }
             }

@@ -1,11 +1,10 @@
 //! A generation's programs, opened from their pins.
 
-use std::{os::fd::OwnedFd, path::Path};
+use std::path::Path;
 
 use anyhow::{Context, Result};
+use aya::programs::{ProgramFd, ProgramInfo};
 use aya_obj::generated::bpf_attach_type::{self, *};
-
-use crate::sys::bpf;
 
 /// Each program's name in the kernel starts so.
 pub(super) const NAME_PREFIX: &str = "fairlead";
@@ -24,7 +23,7 @@ pub(super) const SOCKET_HOOKS: [(&str, bpf_attach_type); 8] = [
 
 #[derive(Debug)]
 pub(super) struct Program {
-    pub fd: OwnedFd,
+    pub fd: ProgramFd,
     pub id: u32,
 }
 
@@ -32,8 +31,8 @@ impl Program {
     pub fn open(generation: &Path, name: &str) -> Result<Self> {
         let path = generation.join("programs").join(name);
         let cannot = || format!("cannot open the pinned program {}", path.display());
-        let fd = bpf::open_pin(&path).with_context(cannot)?.with_context(cannot)?;
-        Ok(Self { id: bpf::program_id(&fd).with_context(cannot)?, fd })
+        let info = ProgramInfo::from_pin(&path).with_context(cannot)?;
+        Ok(Self { id: info.id(), fd: info.fd().with_context(cannot)? })
     }
 }
 
