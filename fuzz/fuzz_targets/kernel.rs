@@ -1,4 +1,4 @@
-//! What the kernel says of devices, addresses, routes, neighbours, connections and firewall rules.
+//! What the kernel says of devices, addresses, routes, neighbours, connections, firewall rules and IPsec policies.
 
 #![no_main]
 #![allow(dead_code, reason = "only the parsers of the included files are used here")]
@@ -25,24 +25,42 @@ mod host {
     }
 }
 
-#[path = "../../lb-userspace/src/doctor/firewall"]
-mod firewall {
+#[path = "../../lb-userspace/src/host/objections"]
+mod objections {
+    mod expressions;
+    mod firewall;
+    mod ipsec;
     mod legacy;
+    mod list;
+    mod modules;
     mod nftables;
-    mod rule;
+    mod routing;
+    mod xtables;
 
     pub fn read(bytes: &[u8]) {
-        nftables::parse(bytes);
-        let Some((info, block)) = bytes.split_at_checked(legacy::INFO_LEN) else { return };
-        for family in &legacy::FAMILIES {
-            let mut rules = Vec::new();
-            legacy::parse(family, "filter", info, block, &mut rules);
-            assert!(rules.len() <= block.len());
+        nftables::parse_table(bytes);
+        nftables::parse_chain(bytes);
+        nftables::parse_rule(bytes);
+        nftables::Verdicts::default().add(bytes);
+        nftables::is_news(libc::NFT_MSG_NEWSETELEM as u16, bytes);
+        for parse in [ipsec::parse, routing::parse_rule, routing::parse_route, routing::parse_nexthop] {
+            assert!(parse(bytes).is_none_or(|objection| is_one_line(&objection)));
         }
+        let Some((info, block)) = bytes.split_at_checked(legacy::INFO_LEN) else { return };
+        for table in legacy::FAMILIES.iter().filter_map(|family| legacy::parse(family, "mangle", info, block)) {
+            // Chains that jump in a circle must not hang it.
+            let found = firewall::judge(vec![Box::new(table)]).expect("a table in memory can be read");
+            assert!(found.all.iter().chain(&found.for_pods).chain(&found.for_host).all(is_one_line));
+            assert!(!found.all.is_empty() || (found.for_pods.is_empty() && found.for_host.is_empty()));
+        }
+    }
+
+    fn is_one_line(objection: &list::Objection) -> bool {
+        !objection.to_string().contains(char::is_control)
     }
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     host::read(bytes);
-    firewall::read(bytes);
+    objections::read(bytes);
 });

@@ -8,7 +8,7 @@ use netlink_packet_route::{
     rule::{RuleAttribute, RuleMessage},
 };
 
-use super::{Finding, Node, fail, ok, sockets, warn};
+use super::{Finding, Node, fail, firewall::name_some, ok, sockets, warn};
 use crate::{
     config::Forwarding,
     sys::netlink::{self, Netlink},
@@ -33,6 +33,12 @@ pub fn dsr(node: &Node<'_>) -> io::Result<Finding> {
         return report(
             format!("UDP port {port}, the DSR tunnel's, can become a NodePort"),
             "change dsrPort".to_owned(),
+        );
+    }
+    if !node.objections.all.is_empty() && node.settings.forwarding == Forwarding::Dsr {
+        return warn(
+            format!("DSR connections skip this node's rules, although {}", name_some(&node.objections.all)),
+            "use `forwarding: nat` where those rules must hold, or restrict clients with loadBalancerSourceRanges",
         );
     }
     ok(format!("UDP port {port} is free; for DSR, the network must carry it between nodes"))

@@ -13,7 +13,10 @@ use serde::Serialize;
 
 use crate::{
     config::Settings,
-    host::{self, Device, Role, View, Watcher, Wishes},
+    host::{
+        self, Device, Role, View, Watcher, Wishes,
+        objections::{self, Objections},
+    },
 };
 
 pub use crate::released::doctor::*;
@@ -59,7 +62,7 @@ struct Node<'a> {
     settings: &'a Settings,
     view: &'a View,
     devices: BTreeMap<u32, Device>,
-    rules: io::Result<Vec<firewall::Rule>>,
+    objections: Objections,
 }
 
 impl Node<'_> {
@@ -82,7 +85,7 @@ const CHECKS: [(&str, Examine); 16] = [
     ("port-ranges", network::port_ranges),
     ("health-ports", network::health_ports),
     ("conntrack", network::conntrack),
-    ("firewall", firewall::admits_by_dnat),
+    ("firewall", firewall::rules_hold),
     ("kube-proxy", firewall::kube_proxy),
     ("dsr", announce::dsr),
     ("l2", announce::l2),
@@ -94,7 +97,7 @@ pub fn examine(settings: &Settings) -> Result<Vec<Check>> {
     let watcher = Watcher::start().context("cannot list the node's devices")?;
     let view = watcher.view();
     let devices = host::classify(view, &Wishes::new(settings, &[]));
-    let node = Node { settings, view, devices, rules: firewall::rules() };
+    let node = Node { settings, view, devices, objections: objections::survey() };
     let run = |(name, examine): (&'static str, Examine)| {
         let unchecked = |error| warn(format!("cannot be checked: {error}"), "run this as root, or in the agent's pod");
         Ok(Check { name, finding: examine(&node).or_else(unchecked)? })

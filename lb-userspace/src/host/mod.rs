@@ -4,6 +4,7 @@ mod classify;
 pub mod connections;
 pub mod conntrack;
 mod node_ports;
+pub(crate) mod objections;
 mod ports;
 pub mod sockets;
 #[cfg(test)]
@@ -17,5 +18,6 @@ pub(crate) use classify::faces_outside;
 pub use classify::{Device, Role, Wishes, bridge_netfilter_gaps, classify, node_port_addresses, primary_addresses};
 pub(crate) use node_ports::selected_node_port_addresses;
 pub use ports::{Ports, SHARED_SNAT_PORTS};
+pub(crate) use view::IPVS_DEVICE;
 pub use view::{Link, Reach, View};
 pub use watcher::{Changes, Watcher};

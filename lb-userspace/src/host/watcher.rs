@@ -15,9 +15,8 @@ use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 use rustc_hash::FxHashMap;
 
 use super::view::{self, Address, Link, Neighbour, View};
-use crate::sys::netlink::{self, DATAGRAM_LEN, Netlink};
+use crate::sys::netlink::{self, DATAGRAM_LEN, Netlink, RTNLGRP_NEXTHOP};
 
-const RTNLGRP_NEXTHOP: u32 = 32;
 /// Routes are listed again only after this many times as long as the last listing took: a node may hold a million.
 const ROUTE_DUMP_PAUSE: u32 = 20;
 

@@ -14,6 +14,7 @@ const HEADER_LEN: usize = 16;
 /// The kernel fills a dump's datagrams up to 32 KiB.
 pub(crate) const DATAGRAM_LEN: usize = 64 << 10;
 pub const NETFILTER_HEADER: usize = 4;
+pub(crate) const RTNLGRP_NEXTHOP: u32 = 32;
 const DUMP_ATTEMPTS: usize = 20;
 
 /// A socket for requests to the kernel, in the network namespace of the thread that opened it.

@@ -3,7 +3,9 @@
 mod balancer;
 mod doctor;
 mod ejection;
+mod firewalls;
 mod gateway;
+mod guests;
 mod health;
 mod host_changes;
 mod inspect;
