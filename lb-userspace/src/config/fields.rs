@@ -5,7 +5,10 @@ use std::sync::LazyLock;
 use serde_json::Value;
 
 use super::{Forwarding, Netfilter, Settings, SocketLb, XdpMode, codec::*, node_ports};
-use crate::logging::{LogFormat, LogLevel};
+use crate::{
+    logging::{LogFormat, LogLevel},
+    model::{is_label_key, is_name},
+};
 
 /// The kinds of document that may hold a field.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,11 +96,7 @@ fn computed<T: 'static>(
 
 const NODE_NAME: Text = Text("NAME", "a Node's name", |name| is_name(name, 253));
 const PROXY_NAME: Text = Text("NAME", "a label value", |name| is_name(name, 63));
-const LABEL_KEY: Text =
-    Text("KEY", "a label key such as topology.kubernetes.io/zone", |key| match key.split_once('/') {
-        Some((prefix, name)) => is_name(prefix, 253) && is_name(name, 63),
-        None => is_name(key, 63),
-    });
+const LABEL_KEY: Text = Text("KEY", "a label key such as topology.kubernetes.io/zone", is_label_key);
 const DEVICE: Text = Text("NAME", "a device name of up to 15 bytes, or a prefix followed by + or *", |name| {
     let stem = name.strip_suffix(['+', '*']).unwrap_or(name);
     stem.len() <= 15 && !stem.contains(|c: char| c.is_whitespace() || c.is_control() || "/:*".contains(c))
@@ -107,14 +106,6 @@ const URL: Text = Text("URL", "a URL such as https://192.0.2.1:6443", |url| {
         matches!(uri.scheme_str(), Some("http" | "https")) && uri.host().is_some_and(|host| !host.is_empty())
     })
 });
-
-fn is_name(name: &str, longest: usize) -> bool {
-    let plain = |c: char| c.is_ascii_alphanumeric();
-    name.len() <= longest
-        && name.starts_with(plain)
-        && name.ends_with(plain)
-        && name.chars().all(|c| plain(c) || "-_.".contains(c))
-}
 
 const WEEK: u64 = 7 * 24 * 3600;
 

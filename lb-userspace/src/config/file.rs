@@ -12,7 +12,10 @@ use super::{
     kube_proxy,
     merge::Layers,
 };
-use crate::files::documents::{self, Document};
+use crate::{
+    files::documents::{self, Document},
+    model::nearest,
+};
 
 pub(super) const API_VERSION: &str = "config.fairlead.dev/v1alpha1";
 pub(super) const SHARED: &str = "SharedConfiguration";
@@ -115,7 +118,11 @@ fn read_section(
                 ),
             }
         } else {
-            bail!("{place}: unknown field {name} (set to {}); did you mean {}?", quote(value), nearest(&name));
+            let remedy = match nearest(&name, spellings()) {
+                Some(field) => format!("did you mean {field}?"),
+                None => "`fairlead config show` lists the fields".into(),
+            };
+            bail!("{place}: unknown field {name} (set to {}); {remedy}", quote(value));
         }
     }
     Ok(())
@@ -133,15 +140,11 @@ fn check_scope(field: &Field, source: Source) -> Result<()> {
     }
 }
 
-/// The field or section whose name, last part or flag is most like `name`.
-fn nearest(name: &str) -> &'static str {
-    let plain = |text: &str| text.chars().filter(|c| c.is_alphanumeric()).take(64).collect::<String>().to_lowercase();
-    let name = plain(name);
-    let spellings = FIELDS.iter().flat_map(|field| {
+/// Each field by its name, its last part and its flags, and each section.
+fn spellings() -> impl Iterator<Item = (&'static str, &'static str)> {
+    FIELDS.iter().flat_map(|field| {
         let (section, last) = field.name.split_once('.').unwrap_or((field.name, field.name));
         let others = [field.name, last, field.flag].into_iter().chain(field.aliases.iter().copied());
         others.map(|spelling| (spelling, field.name)).chain([(section, section)])
-    });
-    let likeness = |spelling| strsim::normalized_damerau_levenshtein(&name, &plain(spelling));
-    spellings.max_by(|a, b| likeness(a.0).total_cmp(&likeness(b.0))).map_or("kind", |(_, name)| name)
+    })
 }

@@ -1,7 +1,6 @@
 //! Follows the configuration files while the agent runs.
 
 use std::{
-    os::unix::fs::MetadataExt,
     path::PathBuf,
     sync::{
         Arc,
@@ -12,14 +11,17 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use tokio::sync::watch;
+use tokio::{runtime, sync::watch, time};
 use tracing::{error, info, warn};
 
 use super::{Loaded, RunArgs, Settings, args::environment, fields::FIELDS};
-use crate::logging;
+use crate::{
+    files::{FileWatch, Stamp},
+    logging,
+};
 
-/// Polling by path sees through a ConfigMap's symlink swap, an editor's rename and a mount that arrives late alike.
-const POLL: Duration = Duration::from_millis(200);
+/// Half of a file can be valid too, so a file counts only once it has stood still this long.
+const SETTLE: Duration = Duration::from_millis(200);
 
 /// The settings that changed files lead to. An invalid file is logged and yields nothing.
 pub struct Reloads {
@@ -44,7 +46,10 @@ impl Reloads {
         if can_reread {
             let watcher = Watcher { args, files, sender, valid: valid.clone(), warnings, empty_files };
             let thread = thread::Builder::new().name("fairlead-config".into());
-            thread.spawn(move || watcher.run(loaded_from)).context("cannot watch the configuration")?;
+            let cannot = "cannot watch the configuration";
+            // Its own runtime, so that a caller needs none.
+            let runtime = runtime::Builder::new_current_thread().enable_all().build().context(cannot)?;
+            thread.spawn(move || runtime.block_on(watcher.run(loaded_from))).context(cannot)?;
         }
         Ok((settings, Self { settings: receiver, valid }))
     }
@@ -64,12 +69,11 @@ impl Reloads {
     }
 }
 
-/// Differs whenever a file was written or replaced. `None` for one that is missing.
-type Versions = Vec<Option<(u64, u64, u64, i64, i64)>>;
+/// `None` for a file that is missing.
+type Versions = Vec<Option<Stamp>>;
 
 fn versions(files: &[PathBuf]) -> Versions {
-    let version = |m: std::fs::Metadata| (m.dev(), m.ino(), m.size(), m.ctime(), m.ctime_nsec());
-    files.iter().map(|path| path.metadata().ok().map(version)).collect()
+    files.iter().map(|path| path.metadata().ok().as_ref().map(Stamp::of)).collect()
 }
 
 struct Watcher {
@@ -82,16 +86,17 @@ struct Watcher {
 }
 
 impl Watcher {
-    fn run(mut self, mut loaded_from: Versions) {
+    async fn run(mut self, mut loaded_from: Versions) {
+        let mut watch = FileWatch::new(self.files.clone());
         while !self.sender.is_closed() {
             let seen = versions(&self.files);
-            thread::sleep(POLL);
             if seen == loaded_from {
+                watch.changed().await;
                 continue;
             }
+            time::sleep(SETTLE).await;
             let loaded = self.load();
-            // Half of a file can be valid too, so it counts only if it stood still for a whole period.
-            if versions(&self.files) == seen {
+            if versions(&self.files) == seen && !self.files.iter().any(|file| watch.is_being_written(file)) {
                 loaded_from = seen;
                 self.valid.store(loaded.is_ok(), Ordering::Relaxed);
                 match loaded {

@@ -11,7 +11,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tracing::{info, warn};
 
-use crate::{model::Key, pools::Labels};
+use crate::{
+    kube::events::{self, EventType, Reporter, Subject},
+    model::Key,
+    pools::Labels,
+};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const CONCURRENT_WRITES: usize = 8;
@@ -100,6 +104,7 @@ impl Patch {
     }
 }
 
+/// What to tell about the object that a patch changed.
 pub struct Event {
     pub warning: bool,
     pub reason: &'static str,
@@ -116,21 +121,17 @@ impl Event {
             true => warn!("{kind} {key}: {}", self.message),
             false => info!("{kind} {key}: {}", self.message),
         }
-        let event = json!({
-            "metadata": {"generateName": "fairlead."},
-            "involvedObject": {
-                "apiVersion": object["apiVersion"], "kind": kind,
-                "namespace": key.namespace, "name": key.name, "uid": metadata["uid"],
-            },
-            "type": if self.warning { "Warning" } else { "Normal" },
-            "reason": self.reason,
-            "message": self.message,
-            "source": {"component": "fairlead-controller"},
-            "reportingComponent": "fairlead.dev/controller",
-            "firstTimestamp": now(), "lastTimestamp": now(), "count": 1,
-        });
-        let path = format!("/api/v1/namespaces/{}/events", metadata["namespace"].as_str().unwrap_or("default"));
-        if let Err(error) = send(client, Method::POST, &path, &event).await {
+        let (api_version, uid) = (text(&object["apiVersion"]), metadata["uid"].as_str().map(String::from));
+        let event = events::Event {
+            subject: Subject { api_version, kind: kind.clone(), key: key.clone(), uid },
+            reporter: Reporter::Controller,
+            number: rand::random(),
+            kind: if self.warning { EventType::Warning } else { EventType::Normal },
+            reason: self.reason,
+            message: self.message.clone(),
+            time: Timestamp::now(),
+        };
+        if let Err(error) = event.post(client).await {
             warn!("cannot post an Event on {kind} {key}: {error}");
         }
     }

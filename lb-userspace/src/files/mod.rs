@@ -4,3 +4,4 @@ pub mod documents;
 mod watch;
 
 pub use watch::FileWatch;
+pub(crate) use watch::Stamp;

@@ -2,7 +2,10 @@
 
 use std::{
     fs, io,
-    os::fd::{AsFd, AsRawFd, RawFd},
+    os::{
+        fd::{AsFd, AsRawFd, RawFd},
+        unix::fs::MetadataExt,
+    },
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -17,6 +20,20 @@ const POLL: Duration = Duration::from_secs(1);
 /// A file that is kept open after a write counts as finished once it has been left alone this long. An empty one
 /// never does: `command > file` empties it long before a slow command writes.
 const WRITER_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Differs whenever a file was written or replaced.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Stamp {
+    inode: (u64, u64),
+    size: u64,
+    changed: (i64, i64),
+}
+
+impl Stamp {
+    pub fn of(file: &fs::Metadata) -> Self {
+        Self { inode: (file.dev(), file.ino()), size: file.len(), changed: (file.ctime(), file.ctime_nsec()) }
+    }
+}
 
 /// Wakes its caller when files or folders may have changed. The caller compares for itself.
 ///

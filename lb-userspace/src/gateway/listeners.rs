@@ -1,14 +1,20 @@
 //! What a Gateway's listeners can serve, before any route is looked at.
 
 use super::{Condition, Kind, Listener, ResolvedListener, validate};
+use crate::model::Protocol;
+
+/// The kind of route that a listener of this protocol takes, if Gateway API has one.
+fn route_kind(protocol: Protocol) -> Option<Kind> {
+    match protocol {
+        Protocol::Tcp => Some(Kind::TcpRoute),
+        Protocol::Udp => Some(Kind::UdpRoute),
+        Protocol::Sctp => None,
+    }
+}
 
 pub(super) fn resolve(index: usize, all: &[Listener]) -> ResolvedListener {
     let listener = &all[index];
-    let route_kind = match listener.protocol.as_str() {
-        "TCP" => Some(Kind::TcpRoute),
-        "UDP" => Some(Kind::UdpRoute),
-        _ => None,
-    };
+    let route_kind = Protocol::named(&listener.protocol).and_then(route_kind);
     let conflicted = conflicted(index, all);
     let refuse = |reason, message: String| Condition::unmet(Condition::ACCEPTED, reason, message);
     let socket = match (route_kind.and_then(Kind::protocol), validate::listener(index, listener)) {

@@ -6,7 +6,6 @@
 
 mod backends;
 mod condition;
-mod lenient;
 mod listeners;
 mod objects;
 mod resolve;

@@ -5,15 +5,15 @@
 use std::{collections::BTreeMap, fmt, net::IpAddr};
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{
-    GROUP,
-    lenient::{number, optional_number, or_default, selector, texts},
-};
+use super::GROUP;
 use crate::{
-    model::{Key, Protocol},
+    model::{
+        Key, Protocol,
+        lenient::{optional_scalar, or_default, scalar, texts},
+    },
     pools::Selector,
 };
 
@@ -223,7 +223,7 @@ impl Address {
 #[serde(rename_all = "camelCase")]
 pub struct Listener {
     pub name: String,
-    #[serde(deserialize_with = "number")]
+    #[serde(deserialize_with = "scalar")]
     pub port: i64,
     pub protocol: String,
     #[serde(default, deserialize_with = "or_default")]
@@ -251,6 +251,12 @@ pub struct RouteNamespaces {
     pub from: FromNamespaces,
     #[serde(default, deserialize_with = "selector")]
     pub selector: Option<Result<Selector, String>>,
+}
+
+/// The schema lets any operator through, and a bad one must spoil its listener alone.
+fn selector<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Result<Selector, String>>, D::Error> {
+    let read = |value: Value| Selector::deserialize(value).map_err(|error| error.to_string());
+    Ok(Option::deserialize(from)?.map(read))
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -316,7 +322,7 @@ pub struct ParentRef {
     pub name: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub section_name: Option<String>,
-    #[serde(default, deserialize_with = "optional_number", skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "optional_scalar", skip_serializing_if = "Option::is_none")]
     pub port: Option<i64>,
 }
 
@@ -343,9 +349,9 @@ pub struct BackendRef {
     pub kind: Option<String>,
     pub namespace: Option<String>,
     pub name: String,
-    #[serde(default, deserialize_with = "optional_number")]
+    #[serde(default, deserialize_with = "optional_scalar")]
     pub port: Option<i64>,
-    #[serde(default, deserialize_with = "optional_number")]
+    #[serde(default, deserialize_with = "optional_scalar")]
     pub weight: Option<i64>,
 }
 

@@ -128,7 +128,7 @@ fn a_refused_gateway_names_the_field_and_serves_nothing() {
         (listener("port: 1, protocol: TCP, hostname: x"), "ListenersNotValid", "hostname is \"x\""),
         (listener("port: 1, protocol: UDP, tls: {mode: Passthrough}"), "ListenersNotValid", "tls is set"),
         (listener("port: 1, protocol: TCP}, {name: a, port: 2, protocol: TCP"), "Invalid", "[1].name is \"a\""),
-        (listener(&format!("port: 1, protocol: TCP, allowedRoutes: {odd}")), "ListenersNotValid", "`Near`"),
+        (listener(&format!("port: 1, protocol: TCP, allowedRoutes: {odd}")), "ListenersNotValid", "is \"Near\""),
         ("listeners: []".into(), "Invalid", "spec.listeners has 0"),
         (format!("{LISTENERS}, addresses: [{{value: 10.0.0}}]"), "Invalid", "value is \"10.0.0\""),
         (format!("{LISTENERS}, addresses: [{{value: 0.0.0.0}}]"), "Invalid", "value is \"0.0.0.0\""),

@@ -1,6 +1,7 @@
 //! Talking to the API server, whatever the kind of object.
 
 mod client;
+pub(crate) mod events;
 mod health;
 mod reflector;
 mod split;

@@ -1,4 +1,9 @@
 //! The list-then-watch protocol behind a [`Watch`](super::Watch).
+//!
+//! kube-runtime's watcher holds each page whole, and this decodes objects as their bytes arrive. Listing 10,000 slices
+//! (opt-level 1), a process peaks at 10 MiB here whatever their size. With that watcher it peaks at 13 MiB for 10
+//! endpoints to a slice, 47 MiB for 100, and 71 MiB for 10 in the single page that a server's cache sends. The price is
+//! twice the CPU: 0.8 s against 0.4 s. There, too, one object that does not decode fails its whole listing.
 
 use std::{
     borrow::Cow,

@@ -4,11 +4,15 @@
 mod family;
 mod intern;
 mod key;
+pub(crate) mod lenient;
 mod protocol;
+mod spelling;
 mod text;
 
 pub use family::Family;
 pub(crate) use intern::intern;
 pub use key::Key;
 pub use protocol::Protocol;
+pub(crate) use spelling::nearest;
+pub(crate) use text::is_name;
 pub use text::{is_dns_name, is_label_key, parse_cidr, parse_duration, parse_ip};

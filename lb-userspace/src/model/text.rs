@@ -15,7 +15,12 @@ pub fn is_dns_name(name: &str) -> bool {
 /// Whether `key` can name a label: an optional DNS subdomain and a slash, then a name of up to 63 characters.
 pub fn is_label_key(key: &str) -> bool {
     let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
-    prefix.is_none_or(is_dns_name) && name.len() <= 63 && is_word(name, "-_.")
+    prefix.is_none_or(is_dns_name) && is_name(name, 63)
+}
+
+/// Whether `name` is spelt as a label's value is, in at most `longest` characters.
+pub(crate) fn is_name(name: &str, longest: usize) -> bool {
+    name.len() <= longest && is_word(name, "-_.")
 }
 
 /// Letters and digits, with any of `inner` between them.
@@ -65,36 +70,11 @@ pub fn parse_cidr(text: &str) -> Option<IpNet> {
     network.ok().map(|network| network.trunc())
 }
 
-/// Reads a duration in Go's syntax (`90s`, `1m30s`, `1.5h`, `500ms`), exactly to the nanosecond.
+/// Reads a duration in Go's syntax (`90s`, `1m30s`, `1.5h`, `500ms`). None is negative, or longer than Go allows.
 pub fn parse_duration(text: &str) -> Option<Duration> {
-    const SECOND: u128 = 1_000_000_000;
-    let in_number = |c: char| c.is_ascii_digit() || c == '.';
-    let mut rest = text.strip_prefix('+').unwrap_or(text);
-    if rest == "0" {
-        return Some(Duration::ZERO);
-    }
-    let mut nanos = 0u64;
-    loop {
-        let (number, tail) = rest.split_at(rest.find(|c| !in_number(c))?);
-        let (unit, tail) = tail.split_at(tail.find(in_number).unwrap_or(tail.len()));
-        let unit = match unit {
-            "ns" => 1,
-            "us" | "µs" | "μs" => 1_000,
-            "ms" => 1_000_000,
-            "s" => SECOND,
-            "m" => 60 * SECOND,
-            "h" => 3600 * SECOND,
-            _ => return None,
-        };
-        let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-        let scale = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
-        let term = format!("{whole}{fraction}").parse::<u128>().ok()?.checked_mul(unit)?.div_ceil(scale);
-        nanos = nanos.checked_add(term.try_into().ok()?).filter(|&sum| i64::try_from(sum).is_ok())?;
-        rest = tail;
-        if rest.is_empty() {
-            return Some(Duration::from_nanos(nanos));
-        }
-    }
+    // kube takes an empty text, or a sign alone, for zero.
+    let parsed: kube::core::Duration = text.parse().ok().filter(|_| text.contains(|c: char| c.is_ascii_digit()))?;
+    Some(Duration::from(parsed)).filter(|duration| !parsed.is_negative() && i64::try_from(duration.as_nanos()).is_ok())
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use super::{FrontendOptions, Notice};
 use crate::{
     config::{Forwarding, Settings},
-    model::{is_label_key, parse_duration},
+    model::{is_label_key, nearest, parse_duration},
 };
 
 pub const ANNOTATION_PREFIX: &str = "fairlead.dev/";
@@ -151,7 +151,8 @@ pub fn slice_weight<'a>(
 }
 
 fn misspelt(key: &str, known: &[&str]) -> Result<(), String> {
-    match known.iter().find(|known| key.starts_with(ANNOTATION_PREFIX) && strsim::osa_distance(key, known) <= 2) {
+    let names = known.iter().map(|known| (&known[ANNOTATION_PREFIX.len()..], known));
+    match key.strip_prefix(ANNOTATION_PREFIX).and_then(|name| nearest(name, names)) {
         Some(known) => Err(format!("did you mean {known}?")),
         None => Ok(()),
     }

@@ -2,55 +2,44 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::core::{Expression, SelectorExt};
 use serde::Deserialize;
 
 pub type Labels = BTreeMap<String, String>;
 
 /// The empty selector matches everything.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct Selector {
-    match_labels: Labels,
-    match_expressions: Vec<Requirement>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-struct Requirement {
-    key: String,
-    operator: Operator,
-    #[serde(default)]
-    values: Vec<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-enum Operator {
-    In,
-    NotIn,
-    Exists,
-    DoesNotExist,
-}
+#[serde(try_from = "LabelSelector")]
+pub struct Selector(kube::core::Selector);
 
 impl Selector {
     pub fn is_empty(&self) -> bool {
-        self.match_labels.is_empty() && self.match_expressions.is_empty()
+        self.0.selects_all()
     }
 
     pub fn matches(&self, labels: &Labels) -> bool {
-        self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
-            && self.match_expressions.iter().all(|requirement| requirement.holds(labels))
+        self.0.matches(labels)
     }
 }
 
-impl Requirement {
-    fn holds(&self, labels: &Labels) -> bool {
-        let value = labels.get(&self.key);
-        let listed = value.is_some_and(|value| self.values.contains(value));
-        match self.operator {
-            Operator::In => listed,
-            Operator::NotIn => !listed,
-            Operator::Exists => value.is_some(),
-            Operator::DoesNotExist => value.is_none(),
+impl TryFrom<LabelSelector> for Selector {
+    type Error = String;
+
+    fn try_from(written: LabelSelector) -> Result<Self, String> {
+        let mut selector: kube::core::Selector = written.match_labels.into_iter().flatten().collect();
+        for mut requirement in written.match_expressions.into_iter().flatten() {
+            let (key, operator) = (requirement.key.clone(), requirement.operator.clone());
+            if key.is_empty() {
+                return Err("an entry of matchExpressions has no key; give it a label's name".into());
+            }
+            // The schemas let `values` be left out, and that must not cost a pool its addresses.
+            requirement.values.get_or_insert_default();
+            selector.extend(Expression::try_from(requirement).map_err(|_| {
+                format!("the operator for {key:?} is {operator:?}; give In, NotIn, Exists or DoesNotExist")
+            })?);
         }
+        Ok(Self(selector))
     }
 }
 
@@ -74,5 +63,10 @@ mod tests {
             let matched = [labelled("edge"), labelled("core"), Labels::new()].map(|labels| selector.matches(&labels));
             assert_eq!(matched, expected, "{operator}");
         }
+        let read = |operator| {
+            serde_json::from_value::<Selector>(json!({"matchExpressions": [{"key": "tier", "operator": operator}]}))
+        };
+        assert!(read("NotIn").unwrap().matches(&labelled("edge")));
+        assert!(read("Near").unwrap_err().to_string().starts_with(r#"the operator for "tier" is "Near""#));
     }
 }

@@ -4,7 +4,6 @@ use std::{
     collections::BTreeMap,
     fs,
     hash::{DefaultHasher, Hasher},
-    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -17,7 +16,7 @@ use tracing::{debug, warn};
 
 use super::{MAX_MANIFEST_BYTES, Manifest, Sink, decode::Id, defined_again, manifest_files};
 use crate::{
-    files::{FileWatch, documents},
+    files::{FileWatch, Stamp, documents},
     kube::{Health, Tracker},
     plan::Object,
 };
@@ -33,7 +32,7 @@ type Place = (usize, Arc<Path>);
 #[derive(Default)]
 struct File {
     /// `None`: look at the content next time, whatever the metadata says.
-    stamp: Option<[i64; 5]>,
+    stamp: Option<Stamp>,
     content_hash: Option<u64>,
     ids: Vec<Id>,
     error: Option<String>,
@@ -169,13 +168,7 @@ impl Files {
     fn refresh(&mut self, place: &Place, file: &mut File, touched: &mut FxHashSet<Id>) -> Result<()> {
         let path = &*place.1;
         let metadata = fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
-        let stamp = [
-            metadata.dev() as i64,
-            metadata.ino() as i64,
-            metadata.len() as i64,
-            metadata.ctime(),
-            metadata.ctime_nsec(),
-        ];
+        let stamp = Stamp::of(&metadata);
         // A pipe can be read only once.
         if file.stamp == Some(stamp) || !metadata.is_file() && file.content_hash.is_some() {
             return Ok(());

@@ -1,4 +1,7 @@
 //! JSON: one value, or several in a row as `jq` prints them.
+//!
+//! The YAML reader could take most of it, but needs ten times as long: 4.1 s against 0.4 s for a list of 2,000 slices
+//! (opt-level 1). Large clusters' files are JSON.
 
 use std::{collections::BTreeMap, fmt};
 

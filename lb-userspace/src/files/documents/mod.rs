@@ -1,6 +1,6 @@
 //! Reads YAML and JSON files as people and tools save them.
 //!
-//! UTF-8 and UTF-16, with or without a byte order mark; any line ending; several documents to a file, empty ones among
+//! UTF-8, and UTF-16 with a byte order mark; any line ending; several documents to a file, empty ones among
 //! them; and lists, whose items come out as documents of their own. Only `true` and `false` are booleans, so a bare
 //! `off` is text, and so is a number whose spelling would be lost (`010`, `1.10`). A key given twice is an error.
 
@@ -48,38 +48,24 @@ pub fn read_bytes(path: &Path, max_bytes: u64) -> Result<Vec<u8>> {
 
 /// Hands over each document as soon as it is read, so some may come before an error. Errors name the line.
 pub fn parse(bytes: &[u8], mut each: impl FnMut(Document)) -> Result<()> {
-    let wide = utf16(bytes)?;
-    let text = match &wide {
-        Some(text) => text.as_str(),
-        None => str::from_utf8(bytes).or_else(|error| {
-            let line = 1 + bytes[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count();
-            bail!("line {line}: this is not UTF-8 text; save the file as UTF-8")
-        })?,
-    };
+    let (text, encoding, broken) = encoding_rs::UTF_8.decode(bytes);
+    let line_of = |at: usize| 1 + text[..at].matches('\n').count();
+    if let Some(at) = text.find(char::REPLACEMENT_CHARACTER).filter(|_| broken) {
+        bail!("line {}: this is not {} text; save the file as UTF-8", line_of(at), encoding.name());
+    }
+    // The YAML scanner takes a NUL for the end of its input, and would lose the rest in silence.
+    if let Some(at) = text.find('\0') {
+        bail!("line {}: there is a NUL byte; save the file as UTF-8 text", line_of(at));
+    }
     let text = text.trim_start_matches('\u{feff}');
     // Files joined with `cat` keep their marks.
     let joined = text.contains("\n\u{feff}").then(|| text.replace("\n\u{feff}", "\n"));
     let text = joined.as_deref().unwrap_or(text);
-    // The YAML scanner takes a NUL for the end of its input, and would lose the rest in silence.
-    if let Some(at) = text.find('\0') {
-        bail!("line {}: there is a NUL byte; save the file as UTF-8 text", 1 + text[..at].matches('\n').count());
-    }
     let mut output = Output { each: &mut each, untyped_items: Vec::new() };
     match json::is_json(text) {
         true => json::parse(text, &mut output),
         false => yaml::parse(text, &mut output),
     }
-}
-
-fn utf16(bytes: &[u8]) -> Result<Option<String>> {
-    let unit: fn([u8; 2]) -> u16 = match bytes {
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => u16::from_be_bytes,
-        _ => return Ok(None),
-    };
-    let (pairs, rest) = bytes.as_chunks();
-    let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
-    text.ok().filter(|_| rest.is_empty()).map(Some).context("this is broken UTF-16 text; save the file as UTF-8")
 }
 
 /// Takes documents from either syntax. A list's items pass one by one, so a long list is never held whole.

@@ -48,8 +48,29 @@ fn nothing_is_no_documents() {
 
 #[test]
 fn scalars_keep_their_spelling() {
-    let read = values("a: [off, no, True, ~, 010, 1.10, 1.5, -3, '7', !!str 8, 1e3, 10.0.0.1, 2024-01-02]");
-    let want = json!(["off", "no", true, null, "010", "1.10", 1.5, -3, "7", "8", "1e3", "10.0.0.1", "2024-01-02"]);
+    let read = values(
+        "a: [off, no, True, ~, 010, 1.10, 1.5, -3, '7', !!str 8, 1e3, 0x1F, 1_0, .inf, é, +5, 10.0.0.1, 2024-01-02]",
+    );
+    let want = json!([
+        "off",
+        "no",
+        true,
+        null,
+        "010",
+        "1.10",
+        1.5,
+        -3,
+        "7",
+        "8",
+        "1e3",
+        "0x1F",
+        "1_0",
+        ".inf",
+        "é",
+        "+5",
+        "10.0.0.1",
+        "2024-01-02"
+    ]);
     assert_eq!(read[0]["a"], want);
 }
 
@@ -90,6 +111,8 @@ fn limits_are_enforced() {
 
     let levels = (1..30).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}, *a{0}]\n", n - 1));
     assert!(error(format!("a0: &a0 x\n{}", levels.collect::<String>())).contains("aliases expand"));
+    assert!(error(format!("a: &a {}\nb: [{}]", "x".repeat(100_000), "*a, ".repeat(1000))).contains("aliases expand"));
+    assert_eq!(values("a: [1, 2]\n---\n".repeat(2000)).len(), 2000);
 
     let file = tempfile::NamedTempFile::new().unwrap();
     file.as_file().set_len(2049).unwrap();

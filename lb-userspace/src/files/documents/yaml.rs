@@ -1,9 +1,18 @@
-//! YAML: builds values from the parser's events, with anchors and merge keys.
+//! YAML, read by serde-saphyr, with a remedy for each error.
 
-use anyhow::{Result, anyhow, bail, ensure};
-use rustc_hash::FxHashMap;
-use serde_json::{Map, Number, Value};
-use serde_saphyr::granit_parser::{Event, Options, Parser, ScalarStyle, StrInput};
+use std::{borrow::Cow, fmt};
+
+use anyhow::{Result, anyhow};
+use serde::{
+    Deserialize, Deserializer,
+    de::{self, MapAccess, SeqAccess, Visitor},
+};
+use serde_json::{Map, Number, Value, value::RawValue};
+use serde_saphyr::{
+    Error, MessageFormatter, NonFiniteFloatPolicy, Options, Spanned, UserMessageFormatter,
+    budget::BudgetBreach,
+    granit_parser::{self, Event, Parser, ScalarStyle},
+};
 
 use super::{MAX_DEPTH, Output, too_deep};
 
@@ -12,138 +21,177 @@ const COPY_ALLOWANCE: usize = 4 << 20;
 const COPY_ALLOWANCE_PER_BYTE: usize = 16;
 
 pub(super) fn parse(text: &str, output: &mut Output) -> Result<()> {
-    let mut options = Options::default();
-    options.set_emit_comments(false);
-    // kubectl accepts a closing bracket or a continued string at any indentation.
-    options.strict_indentation = false;
-    let mut reader = Reader {
-        parser: Parser::new_from_str_with_options(text, options),
-        text,
-        output,
-        line: 1,
-        anchors: FxHashMap::default(),
-        copy_allowance: COPY_ALLOWANCE + COPY_ALLOWANCE_PER_BYTE * text.len(),
-    };
-    loop {
-        match reader.next()? {
-            Event::StreamEnd => return Ok(()),
-            Event::StreamStart | Event::DocumentStart(..) => {}
-            Event::DocumentEnd => reader.anchors.clear(),
-            Event::SequenceStart(..) => {
-                reader.items(&Map::new(), 1)?;
-                reader.output.end_list(&Map::new());
+    let documents: Vec<Spanned<Packed>> =
+        serde_saphyr::from_str_multiple_with_options(&quote_odd_numbers(text), options(text.len()))
+            .map_err(|error| explain(&error, text))?;
+    for document in documents {
+        let line = document.referenced.line() as usize;
+        let (items, list) = match document.value {
+            Packed::Whole(json) => {
+                output.document(line, unpack(&json)?);
+                continue;
             }
-            event => {
-                let line = reader.line;
-                let value = reader.value(event, 0)?;
-                reader.output.document(line, value);
-            }
-        }
-    }
-}
-
-struct Reader<'a, 'o, 'e> {
-    parser: Parser<'a, StrInput<'a>>,
-    text: &'a str,
-    output: &'o mut Output<'e>,
-    /// The line of the latest event.
-    line: usize,
-    anchors: FxHashMap<usize, Value>,
-    copy_allowance: usize,
-}
-
-impl<'a> Reader<'a, '_, '_> {
-    fn next(&mut self) -> Result<Event<'a>> {
-        let Some(next) = self.parser.next_event() else { return Ok(Event::StreamEnd) };
-        let (event, span) = next.map_err(|error| {
-            let (line, column) = (error.marker().line(), error.marker().col() + 1);
-            anyhow!("line {line}, column {column}: {}; {}", error.info(), remedy(self.text, line))
-        })?;
-        self.line = span.start.line();
-        Ok(event)
-    }
-
-    fn value(&mut self, event: Event<'a>, depth: usize) -> Result<Value> {
-        let nests = matches!(event, Event::SequenceStart(..) | Event::MappingStart(..));
-        ensure!(!nests || depth < MAX_DEPTH, "line {}: {}", self.line, too_deep());
-        let (anchor, value) = match event {
-            Event::Scalar(text, style, anchor, tag) => {
-                let typed = tag.map_or(style == ScalarStyle::Plain, |tag| !tag.is_yaml_core_schema_tag("str"));
-                (anchor, typed.then(|| resolve(&text)).flatten().unwrap_or_else(|| text.into_owned().into()))
-            }
-            Event::SequenceStart(_, anchor, _) => (anchor, self.sequence(depth + 1)?),
-            Event::MappingStart(_, anchor, _) => (anchor, self.mapping(depth + 1)?),
-            Event::Alias(anchor) => {
-                let Some(value) = self.anchors.get(&anchor) else {
-                    bail!("line {}: this alias refers to itself or to another document; write the value out", self.line)
-                };
-                charge(value, depth, &mut self.copy_allowance, self.line)?;
-                return Ok(value.clone());
-            }
-            _ => bail!("line {}: a value is missing", self.line),
+            Packed::Items(items) => (items, Map::new()),
+            Packed::List(items, fields) => (items, fields),
         };
-        if anchor != 0 {
-            charge(&value, depth, &mut self.copy_allowance, self.line)?;
-            self.anchors.insert(anchor, value.clone());
+        for (line, json) in items {
+            output.item(line, unpack(&json)?, &list);
         }
-        Ok(value)
+        output.end_list(&list);
+    }
+    Ok(())
+}
+
+/// The file's own size is limited already, so the budget need only stop what aliases add, and deep nesting.
+fn options(length: usize) -> Options {
+    let bytes = COPY_ALLOWANCE + COPY_ALLOWANCE_PER_BYTE * length;
+    let values = bytes / size_of::<Value>();
+    serde_saphyr::options! {
+        strict_booleans: true,
+        leading_zero_numbers_as_strings: true,
+        underscored_numbers_as_strings: true,
+        non_finite_float_policy: NonFiniteFloatPolicy::AsString,
+        null_as_string: true,
+        emit_comments: false,
+        with_snippet: false,
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: values },
+        budget: serde_saphyr::budget! {
+            max_depth: MAX_DEPTH,
+            max_total_scalar_bytes: bytes,
+            max_recorded_anchor_bytes: bytes,
+            max_recorded_anchor_events: values,
+            max_events: usize::MAX,
+            max_nodes: usize::MAX,
+            max_documents: usize::MAX,
+            max_aliases: usize::MAX,
+            max_anchors: usize::MAX,
+            max_merge_keys: usize::MAX,
+            enforce_alias_anchor_ratio: false,
+        },
+    }
+}
+
+/// Quotes the numbers that would be printed another way, since the label `row: 1.10` is not `row: 1.1`. No option of
+/// serde-saphyr's keeps their spelling.
+fn quote_odd_numbers(text: &str) -> Cow<'_, str> {
+    let is_odd = |scalar: &str| {
+        let radix = ["0x", "0o", "0b"].iter().any(|prefix| scalar.trim_start_matches(['+', '-']).starts_with(prefix));
+        (radix && !scalar.contains(['"', '\\']) || scalar.parse::<f64>().is_ok())
+            && !scalar.parse::<Number>().is_ok_and(|number| number.to_string() == scalar)
+    };
+    let mut options = granit_parser::Options::default();
+    options.strict_indentation = false;
+    let (mut quoted, mut copied) = (String::new(), 0);
+    for (event, span) in Parser::new_from_str_with_options(text, options).map_while(Result::ok) {
+        if let (Event::Scalar(scalar, ScalarStyle::Plain, ..), Some(range)) = (event, span.byte_range())
+            && is_odd(&scalar)
+        {
+            quoted.extend([&text[copied..range.start], "\"", &text[range.clone()], "\""]);
+            copied = range.end;
+        }
+    }
+    if copied == 0 { text.into() } else { (quoted + &text[copied..]).into() }
+}
+
+/// A document that waits for the rest of its file. As JSON text it takes a tenth of the memory of a [`Value`].
+enum Packed {
+    Whole(Box<RawValue>),
+    /// A sequence, with each item's line.
+    Items(Vec<(usize, Box<RawValue>)>),
+    /// The sequence under `items`, and the fields beside it.
+    List(Vec<(usize, Box<RawValue>)>, Map<String, Value>),
+}
+
+fn pack<E: de::Error>(value: impl serde::Serialize) -> Result<Box<RawValue>, E> {
+    serde_json::value::to_raw_value(&value).map_err(E::custom)
+}
+
+fn unpack(json: &RawValue) -> serde_json::Result<Value> {
+    serde_json::from_str(json.get())
+}
+
+impl<'de> Deserialize<'de> for Packed {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Packer)
+    }
+}
+
+struct Packer;
+
+impl<'de> Visitor<'de> for Packer {
+    type Value = Packed;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a document")
     }
 
-    fn sequence(&mut self, depth: usize) -> Result<Value> {
+    fn visit_seq<A: SeqAccess<'de>>(self, mut input: A) -> Result<Packed, A::Error> {
         let mut items = Vec::new();
-        loop {
-            match self.next()? {
-                Event::SequenceEnd => return Ok(items.into()),
-                event => items.push(self.value(event, depth)?),
+        while let Some(item) = input.next_element::<Spanned<Value>>()? {
+            items.push((item.referenced.line() as usize, pack(item.value)?));
+        }
+        Ok(Packed::Items(items))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut input: A) -> Result<Packed, A::Error> {
+        let (mut fields, mut listed) = (Map::new(), None);
+        while let Some(key) = input.next_key::<String>()? {
+            if key != "items" {
+                fields.insert(key, input.next_value()?);
+                continue;
             }
+            match input.next_value()? {
+                Packed::Items(items) | Packed::List(items, _) => listed = Some(items),
+                Packed::Whole(json) => drop(fields.insert(key, unpack(&json).map_err(de::Error::custom)?)),
+            }
+        }
+        match listed {
+            Some(items) => Ok(Packed::List(items, fields)),
+            None => pack(fields).map(Packed::Whole),
         }
     }
 
-    /// Hands on the items of the open sequence one by one.
-    fn items(&mut self, list: &Map<String, Value>, depth: usize) -> Result<()> {
-        loop {
-            let event = self.next()?;
-            if matches!(event, Event::SequenceEnd) {
-                return Ok(());
-            }
-            let line = self.line;
-            let item = self.value(event, depth)?;
-            self.output.item(line, item, list);
-        }
+    fn visit_unit<E: de::Error>(self) -> Result<Packed, E> {
+        pack(()).map(Packed::Whole)
     }
 
-    fn mapping(&mut self, depth: usize) -> Result<Value> {
-        let (mut fields, mut merged) = (Map::new(), Vec::new());
-        loop {
-            let (key, style) = match self.next()? {
-                Event::MappingEnd => break,
-                Event::Scalar(key, style, ..) => (key.into_owned(), style),
-                _ => bail!("line {}: a key must be text; if this is a template, render it first", self.line),
-            };
-            let line = self.line;
-            let remedy = if depth == 1 { "remove one, or put --- between two documents" } else { "remove one" };
-            ensure!(!fields.contains_key(&key), "line {line}: the key {key:?} is given twice; {remedy}");
-            let event = self.next()?;
-            if depth == 1 && key == "items" && matches!(event, Event::SequenceStart(..)) {
-                self.items(&fields, depth + 1)?;
-                fields.insert(key, Value::Null);
-            } else if key == "<<" && style == ScalarStyle::Plain {
-                let sources = match self.value(event, depth)? {
-                    Value::Array(sources) => sources,
-                    source => vec![source],
-                };
-                for source in sources {
-                    let Value::Object(source) = source else { bail!("line {line}: << takes mappings, not {source}") };
-                    merged.extend(source);
-                }
-            } else {
-                fields.insert(key, self.value(event, depth)?);
-            }
+    fn visit_str<E: de::Error>(self, value: &str) -> Result<Packed, E> {
+        pack(value).map(Packed::Whole)
+    }
+
+    fn visit_bool<E: de::Error>(self, value: bool) -> Result<Packed, E> {
+        pack(value).map(Packed::Whole)
+    }
+
+    fn visit_i64<E: de::Error>(self, value: i64) -> Result<Packed, E> {
+        pack(value).map(Packed::Whole)
+    }
+
+    fn visit_u64<E: de::Error>(self, value: u64) -> Result<Packed, E> {
+        pack(value).map(Packed::Whole)
+    }
+
+    fn visit_f64<E: de::Error>(self, value: f64) -> Result<Packed, E> {
+        pack(value).map(Packed::Whole)
+    }
+}
+
+fn explain(error: &Error, text: &str) -> anyhow::Error {
+    let (line, column) = error.location().map_or((1, 1), |at| (at.line() as usize, at.column()));
+    match error {
+        Error::AliasError { error, .. } => explain(error, text),
+        Error::DuplicateMappingKey { key, .. } => {
+            let remedy = if column == 1 { "remove one, or put --- between two documents" } else { "remove one" };
+            anyhow!("line {line}: the key {:?} is given twice; {remedy}", key.as_deref().unwrap_or_default())
         }
-        for (key, value) in merged {
-            fields.entry(key).or_insert(value);
+        Error::Budget { breach: BudgetBreach::Depth { .. }, .. } => anyhow!("line {line}: {}", too_deep()),
+        Error::Budget { .. } | Error::AliasReplayLimitExceeded { .. } => {
+            anyhow!("line {line}: aliases expand to more than the limit; write the values out")
         }
-        Ok(fields.into())
+        _ => {
+            let cause = UserMessageFormatter.format_message(error);
+            anyhow!("line {line}, column {column}: {cause}; {}", remedy(text, line))
+        }
     }
 }
 
@@ -155,38 +203,8 @@ fn remedy(text: &str, line: usize) -> String {
         text if text.starts_with('\t') => Some(format!("indent line {line} with spaces, not tabs")),
         text if text.starts_with("```") => Some(format!("remove the Markdown fence on line {line}")),
         text if text.starts_with("//") => Some(format!("start the comment on line {line} with #, not //")),
+        text if text.contains("{{") => Some(format!("line {line} looks like a template: render it first")),
         _ => None,
     };
     near.filter_map(cause).next().unwrap_or_else(|| "correct the YAML or JSON syntax there".into())
-}
-
-/// The value of an unquoted scalar that is not text.
-fn resolve(text: &str) -> Option<Value> {
-    match text {
-        "" | "~" | "null" | "Null" | "NULL" => Some(Value::Null),
-        "true" | "True" | "TRUE" => Some(true.into()),
-        "false" | "False" | "FALSE" => Some(false.into()),
-        _ if text.starts_with(|first: char| first == '-' || first.is_ascii_digit()) => {
-            text.parse::<Number>().ok().filter(|number| number.to_string() == text).map(Value::Number)
-        }
-        _ => None,
-    }
-}
-
-/// Counts a copy of `value` at `depth` against the limits, which stops aliases that multiply each other.
-fn charge(value: &Value, depth: usize, allowance: &mut usize, line: usize) -> Result<()> {
-    let text = match value {
-        Value::String(text) => text.len(),
-        Value::Object(fields) => fields.keys().map(String::len).sum(),
-        _ => 0,
-    };
-    let Some(left) = allowance.checked_sub(size_of::<Value>() + text) else {
-        bail!("line {line}: aliases expand to more than the limit; write the values out")
-    };
-    *allowance = left;
-    let mut inner = value.as_array().into_iter().flatten().chain(value.as_object().into_iter().flat_map(Map::values));
-    inner.try_for_each(|value| {
-        ensure!(depth < MAX_DEPTH, "line {line}: {}", too_deep());
-        charge(value, depth + 1, allowance, line)
-    })
 }

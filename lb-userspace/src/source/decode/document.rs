@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::{DecodedNode, DecodedService, DecodedSlice, fields::*, spelling};
 use crate::{
     gateway::{self, Origin},
-    model::{Key, intern, is_dns_name},
+    model::{Key, intern, is_dns_name, nearest},
     plan::{Kind, Object},
 };
 
@@ -49,8 +49,8 @@ pub(in crate::source) fn decode(document: &Value) -> Outcome {
     }
     let known = KINDS.iter().find(|(_, name, ..)| name.eq_ignore_ascii_case(written.trim()));
     let Some(&(kind, name, wanted_version, namespaced)) = known else {
-        return match KINDS.iter().find(|(_, name, ..)| strsim::osa_distance(name, written) == 1) {
-            Some((_, name, ..)) => bad(format!("kind {written:?} is skipped; did you mean {name}?")),
+        return match nearest(written, KINDS.iter().map(|&(_, name, ..)| (name, name))) {
+            Some(name) => bad(format!("kind {written:?} is skipped; did you mean {name}?")),
             None if written.is_empty() || !written.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') => {
                 bad(format!("kind {written:?} is skipped; a kind has only ASCII letters and digits"))
             }

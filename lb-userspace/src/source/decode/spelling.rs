@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::fields::SERVICE_NAME_LABEL;
-use crate::{gateway, plan::Kind};
+use crate::{gateway, model::nearest, plan::Kind};
 
 /// The path to a mapping, passing through lists, and all the fields that the API has there.
 type Shape = &'static [(&'static str, &'static str)];
@@ -82,8 +82,7 @@ pub(super) fn check(kind: Kind, document: &Value) -> Vec<String> {
             if known.contains(&field) {
                 return;
             }
-            let distance = |name: &str| strsim::osa_distance(&name.to_lowercase(), &field.to_lowercase());
-            let remedy = match known.iter().min_by_key(|name| distance(name)).filter(|name| distance(name) <= 3) {
+            let remedy = match nearest(field, known.iter().map(|&name| (name, name))) {
                 Some(name) => format!("did you mean {name}?"),
                 None => "check its name and indentation".to_owned(),
             };
