@@ -6,6 +6,7 @@
 
 use bytemuck::Zeroable;
 
+pub use crate::released::express::*;
 use crate::{
     hash::Hash,
     shared::Shared64,
@@ -19,7 +20,7 @@ pub const fn lines_for(flows: u32) -> u32 {
 
 /// Where one direction of a flow goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ticket {
+pub struct Translation {
     pub to: Tuple,
     pub hop: u32,
     /// Under 2^22.
@@ -31,7 +32,7 @@ pub struct Ticket {
 
 #[derive(Zeroable)]
 #[repr(C)]
-struct Way {
+struct Slot {
     /// The arriving ports, and above them the new ones.
     ports: Shared64,
     /// The arriving addresses, sealed.
@@ -46,7 +47,7 @@ const IDLE: u64 = 1 << 63;
 
 #[derive(Zeroable)]
 #[repr(C)]
-pub struct Line([Way; 2]);
+pub struct Line([Slot; 2]);
 
 const _: () = assert!(size_of::<Line>() == 64);
 
@@ -66,19 +67,19 @@ const fn seal(tuple: &Tuple, salt: u64, [ports, addresses, rest]: [u64; 3]) -> u
 impl Line {
     /// The salt must differ between TCP and UDP, which nothing else here tells apart.
     #[inline(always)]
-    pub fn get(&self, tuple: &Tuple, salt: u64) -> Option<Ticket> {
+    pub fn get(&self, tuple: &Tuple, salt: u64) -> Option<Translation> {
         // Arithmetic, since a branch on a word that has just missed the cache would be mispredicted half the time.
         let differs = u64::from(self.0[0].ports.get() as u32 ^ tuple.ports.0);
-        let way = &self.0[(core::hint::black_box(differs.wrapping_neg()) >> 63) as usize];
-        let [ports, addresses, rest] = [way.ports.get(), way.addresses.get(), way.rest.get()];
-        if ports as u32 != tuple.ports.0 || way.seal.get() != seal(tuple, salt, [ports, addresses, rest & !IDLE]) {
+        let slot = &self.0[(core::hint::black_box(differs.wrapping_neg()) >> 63) as usize];
+        let [ports, addresses, rest] = [slot.ports.get(), slot.addresses.get(), slot.rest.get()];
+        if ports as u32 != tuple.ports.0 || slot.seal.get() != seal(tuple, salt, [ports, addresses, rest & !IDLE]) {
             return None;
         }
         if rest & IDLE != 0 {
-            way.rest.set(rest & !IDLE);
+            slot.rest.set(rest & !IDLE);
         }
         let (src, dst) = (Addr::v4(addresses as u32), Addr::v4((addresses >> 32) as u32));
-        Some(Ticket {
+        Some(Translation {
             to: Tuple { src, dst, ports: Ports((ports >> 32) as u32), kind: tuple.kind },
             hop: rest as u32,
             service: (rest >> 32) as u32 & 0x3f_ffff,
@@ -93,32 +94,32 @@ impl Line {
     /// A write ends in a barrier, after which the caller checks that the flow has not changed: whoever changed it earlier
     /// could not yet remove this.
     #[inline(always)]
-    pub fn put(&self, tuple: &Tuple, salt: u64, ticket: &Ticket) {
-        let claim = |way: &Way| match way.ports.get() {
+    pub fn put(&self, tuple: &Tuple, salt: u64, translation: &Translation) {
+        let claim = |slot: &Slot| match slot.ports.get() {
             ports if ports as u32 == tuple.ports.0 => 3,
             0 => 2,
-            _ => way.rest.get() / IDLE,
+            _ => slot.rest.get() / IDLE,
         };
         let (first, second) = (claim(&self.0[0]), claim(&self.0[1]));
         if first | second == 0 {
-            return self.0.iter().for_each(|way| way.rest.set(way.rest.get() | IDLE));
+            return self.0.iter().for_each(|slot| slot.rest.set(slot.rest.get() | IDLE));
         }
-        let way = &self.0[usize::from(second > first)];
-        let flags = ticket.service | ticket.side << 22 | u32::from(ticket.tunnelled) << 23;
-        let to = &ticket.to;
-        let words = [pair(tuple.ports.0, to.ports.0), pair(to.src.low(), to.dst.low()), pair(ticket.hop, flags)];
-        way.seal.set(seal(tuple, salt, words));
-        way.addresses.set(words[1]);
-        way.rest.set(words[2]);
-        way.ports.replace(way.ports.get(), words[0]);
+        let slot = &self.0[usize::from(second > first)];
+        let flags = translation.service | translation.side << 22 | u32::from(translation.tunnelled) << 23;
+        let to = &translation.to;
+        let words = [pair(tuple.ports.0, to.ports.0), pair(to.src.low(), to.dst.low()), pair(translation.hop, flags)];
+        slot.seal.set(seal(tuple, salt, words));
+        slot.addresses.set(words[1]);
+        slot.rest.set(words[2]);
+        slot.ports.replace(slot.ports.get(), words[0]);
     }
 
     #[inline(always)]
     pub fn remove(&self, ports: Ports) {
-        for way in &self.0 {
-            if way.ports.get() as u32 == ports.0 {
-                way.ports.set(0);
-                way.seal.set(0);
+        for slot in &self.0 {
+            if slot.ports.get() as u32 == ports.0 {
+                slot.ports.set(0);
+                slot.seal.set(0);
             }
         }
     }
@@ -132,7 +133,7 @@ mod tests {
     use crate::tuple::{Kind, TCP};
 
     /// Neighbouring numbers share their ports, and nothing else.
-    fn flow(number: u32) -> (Tuple, Ticket) {
+    fn flow(number: u32) -> (Tuple, Translation) {
         let tuple = |n: u32| Tuple {
             src: Addr::v4(n),
             dst: Addr::v4(!n),
@@ -141,7 +142,7 @@ mod tests {
         };
         (
             tuple(number),
-            Ticket {
+            Translation {
                 to: tuple(number + 1000),
                 hop: number * 7,
                 service: number,
@@ -153,10 +154,10 @@ mod tests {
 
     /// Sends a packet of each flow, and tells which were found.
     fn lap<const N: usize>(line: &Line, numbers: [u32; N]) -> [bool; N] {
-        numbers.map(flow).map(|(tuple, ticket)| {
-            let found = line.get(&tuple, 9).inspect(|found| assert_eq!(*found, ticket)).is_some();
+        numbers.map(flow).map(|(tuple, translation)| {
+            let found = line.get(&tuple, 9).inspect(|found| assert_eq!(*found, translation)).is_some();
             if !found {
-                line.put(&tuple, 9, &ticket);
+                line.put(&tuple, 9, &translation);
             }
             found
         })
@@ -181,13 +182,13 @@ mod tests {
     }
 
     #[test]
-    fn racing_writers_never_give_a_flow_the_ticket_of_another() {
+    fn racing_writers_never_give_a_flow_the_translation_of_another() {
         let line = Line::zeroed();
         let race = |offset: u32| {
             let hits = (0..400_000_u32).filter(|step| {
-                let (tuple, ticket) = flow((step / 2 + offset) % 6);
-                let found = line.get(&tuple, 9).inspect(|found| assert_eq!(*found, ticket));
-                line.put(&tuple, 9, &ticket);
+                let (tuple, translation) = flow((step / 2 + offset) % 6);
+                let found = line.get(&tuple, 9).inspect(|found| assert_eq!(*found, translation));
+                line.put(&tuple, 9, &translation);
                 found.is_some()
             });
             assert!(hits.count() > 0);

@@ -116,7 +116,7 @@ pub struct Record {
     /// TCP: the SYN's sequence number. UDP: the plan's epoch when the backend was last seen serving.
     /// A flow that only keeps its port taken: a hash of the client that it had.
     pub mark: Shared32,
-    /// Each direction's cached next hop.
+    /// Each direction's cached next hop, mixed with the count of reuses.
     pub hops: [Shared32; 2],
     /// The low bits of the tick at which `word` last changed.
     pub touched: Shared32,
@@ -148,7 +148,7 @@ impl State {
     /// Held by the agent, which is writing a flow into it. Unlike a CPU, the agent can die meanwhile.
     pub const WRITING: Self = Self(Self::BUSY | 1 << 9);
 
-    const BOTH: u32 = 0b11;
+    pub(crate) const BOTH: u32 = 0b11;
 
     #[inline(always)]
     pub const fn has(self, bits: u32) -> bool {
@@ -172,53 +172,6 @@ impl State {
         !self.has(Self::ESTABLISHED) || self.closed()
     }
 
-    /// Whether a packet from `side` would leave the state as it is, for the common cases only.
-    #[inline(always)]
-    pub const fn steady(self, tcp: bool, side: u32, flags: u8) -> bool {
-        if self.0 == Self::OPEN.0 {
-            flags & (FIN | SYN | RST) == 0
-        } else {
-            !tcp && self.0 == Self::LIVE | (Self::REPLIED * side)
-        }
-    }
-
-    /// The state after a packet from `side`, which is 0 for the client.
-    #[inline(always)]
-    pub const fn after(self, traits: Traits, side: u32, flags: u8) -> Self {
-        let (mut bits, tcp) = (self.0, traits.kind().tcp());
-        // Under DSR the client's packets have to speak for the backend too.
-        let one_way = tcp && traits.path().0 == Path::DSR.0;
-        if flags & RST != 0 {
-            return Self(bits | Self::RESET << side);
-        }
-        // Sequence numbers are not checked, so a reset may have been forged: its supposed sender can disown it.
-        bits &= !(Self::RESET << side);
-        if side == 1 || (one_way && flags & SYN == 0) {
-            bits = bits & !Self::DOUBTED | Self::REPLIED;
-        }
-        if side == 0 && bits & Self::REPLIED != 0 && (!tcp || flags & (SYN | ACK) == ACK) {
-            bits |= Self::ESTABLISHED;
-        }
-        if flags & FIN != 0 {
-            bits |= if one_way { Self::FINISHED * Self::BOTH } else { Self::FINISHED << side };
-        }
-        Self(bits)
-    }
-
-    /// How many ticks the flow may now stay idle.
-    #[inline(always)]
-    pub const fn timeout(self, tcp: bool, idle: u32, hz: u32) -> u32 {
-        if tcp && self.0 == Self::LIVE {
-            UNANSWERED_SECONDS * hz
-        } else if tcp && self.evictable() {
-            TRANSIENT_SECONDS * hz
-        } else if self.has(Self::FINISHED * Self::BOTH) && idle > HALF_CLOSED_SECONDS * hz {
-            HALF_CLOSED_SECONDS * hz
-        } else {
-            idle
-        }
-    }
-
     pub const fn name(self) -> &'static str {
         if self.closed() {
             "closed"
@@ -236,10 +189,11 @@ impl State {
 
 /// All of a record that CPUs contend for: 40 bits of deadline, 12 that count its reuses, and 12 of state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
 pub struct Word(pub u64);
 
 impl Word {
-    const REUSES: u64 = 0xfff << 12;
+    pub(crate) const REUSES: u64 = 0xfff << 12;
 
     #[inline(always)]
     pub const fn state(self) -> State {

@@ -12,9 +12,12 @@ pub mod flow;
 pub mod hash;
 pub mod host;
 pub mod index;
+#[doc(hidden)]
+pub mod internal;
 pub mod memory;
 pub mod observe;
 pub mod plan;
+mod released;
 pub mod replay;
 pub mod shared;
 pub mod table;
@@ -22,8 +25,8 @@ pub mod traffic;
 pub mod tunnel;
 pub mod tuple;
 
-/// The version of the maps that outlive an agent. An agent refuses any other.
-pub const STATE_LAYOUT: u32 = 1;
+/// The newest version among the maps that outlive an agent. An agent carries older ones over, and refuses newer ones.
+pub const STATE_LAYOUT: u32 = 2;
 
-/// The version of a generation's plan tables. An agent replaces those of any version.
-pub const PLAN_LAYOUT: u32 = 1;
+/// The newest version among a generation's own maps. An agent reads older ones, and replaces those of any version.
+pub const PLAN_LAYOUT: u32 = 2;

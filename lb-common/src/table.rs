@@ -7,7 +7,7 @@
 //! - A tuple is claimed by inserting it and then searching for a rival. Of two claims, at least one sees the other.
 
 use crate::{
-    flow::{Path, Record, State, Traits, Upper, Word},
+    flow::{Record, State, Traits, Upper, Word},
     hash::Hash,
     index::{Bucket, Entry},
     shared::fence,
@@ -167,7 +167,7 @@ pub trait Table {
     #[inline(always)]
     fn indexed_under(&self, record: &Record, place: Place) -> Option<Hash> {
         let traits = Traits(record.traits.get());
-        if place.side() == 1 && traits.path() == Path::DSR {
+        if place.side() == 1 && !traits.path().indexes_reply() {
             return None;
         }
         Some(Hash::tuple(self.seed(), &self.tuple(record, place, traits.kind())?))

@@ -1,40 +1,37 @@
 //! Fairlead's BPF programs.
 //!
-//! A packet first tries [`shortcut`], which knows only ordinary packets of open flows and those that are not ours.
-//! Everything else starts again in [`pipeline`], which is complete. Both are written once for every hook and family.
+//! A packet first tries [`fast_path`], which knows only ordinary packets of open flows and those that are not ours.
+//! Everything else starts again in [`full_path`], which is complete. Both are written once for every hook and family.
+//!
+//! The modules are declared in the order of their imports: each uses only those above it.
 
 #![no_std]
 #![no_main]
+// A new protocol or algorithm must not fall into another's arm.
+#![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
 #[macro_use]
-mod global;
+mod kernel;
 
-mod answer;
-mod choose;
-mod deliver;
-mod express;
-mod flows;
-mod fragments;
-mod health;
-mod hook;
-mod icmp;
-mod maps;
-mod mss;
-mod open;
+#[macro_use]
 mod packet;
-mod parse;
-mod pipeline;
+
 mod report;
-mod rewrite;
-mod route;
-mod second_chance;
-mod select;
-mod sets;
-mod shortcut;
-mod sockets;
-mod track;
+
+mod balance;
+
+mod flow;
+
+mod forward;
+
 mod tunnel;
-mod work;
+
+mod sockets;
+
+mod scratch;
+
+mod fast_path;
+mod full_path;
 
 use aya_ebpf::{
     macros::{cgroup_sock_addr, classifier, xdp},
@@ -42,51 +39,42 @@ use aya_ebpf::{
 };
 
 use crate::{
-    hook::{Egress, Hook, Ingress, Skb, Xdp},
+    kernel::{Egress, Hook, Ingress, Note, Skb, Xdp, maps},
+    packet::Hint,
     sockets::Call,
 };
 
 #[xdp(frags)]
 pub fn fairlead_xdp(context: XdpContext) -> u32 {
-    xdp::<true>(Xdp(context.ctx))
-}
-
-/// For kernels before 6.9, which round each frame of the stack up to 32 bytes and so have less of it to give.
-#[xdp(frags)]
-pub fn fairlead_xdp61(context: XdpContext) -> u32 {
-    xdp::<false>(Xdp(context.ctx))
-}
-
-#[inline(always)]
-fn xdp<const INLINE: bool>(hook: Xdp) -> u32 {
-    shortcut::run_with::<_, INLINE>(hook).unwrap_or_else(|hint| pipeline::whole_xdp(hook.0, hint)) as u32
+    let hook = Xdp(context.ctx);
+    fast_path::run(hook).unwrap_or_else(|hint| full_path::full_xdp(hook, hint)).0 as u32
 }
 
 #[classifier]
 pub fn fairlead_in(context: TcContext) -> i32 {
     let skb = Skb(context.skb.skb);
     // A tagged frame comes by again on its VLAN's own device.
-    if skb.tagged() || skb.take_note(Skb::AGAIN) {
-        return Ingress::NEXT;
+    if skb.has_vlan() || skb.take_note(Note::Translated) {
+        return Ingress::NEXT.0;
     }
-    skb.take_note(Skb::FINISHED);
-    if skb.trace_request() != 0 {
-        return pipeline::whole_ingress(skb.0, 0);
+    skb.take_note(Note::Finished);
+    if skb.trace_request().is_some() {
+        return full_path::full_ingress(skb, Hint::NOTHING).0;
     }
-    shortcut::run(Ingress::new(skb)).unwrap_or_else(|hint| pipeline::whole_ingress(skb.0, hint))
+    fast_path::run(Ingress::new(skb)).unwrap_or_else(|hint| full_path::full_ingress(skb, hint)).0
 }
 
 #[classifier]
 pub fn fairlead_out(context: TcContext) -> i32 {
     let skb = Skb(context.skb.skb);
-    if skb.tagged() || skb.note() == Skb::FINISHED {
-        return Egress::NEXT;
+    if skb.has_vlan() || skb.has_note(Note::Finished) {
+        return Egress::NEXT.0;
     }
-    skb.take_note(Skb::AGAIN);
-    if skb.note() == Skb::STRAY {
-        return pipeline::whole_egress(skb.0, 0);
+    skb.take_note(Note::Translated);
+    if skb.has_note(Note::Stray) {
+        return full_path::full_egress(skb, Hint::NOTHING).0;
     }
-    shortcut::run(Egress::new(skb)).unwrap_or_else(|hint| pipeline::whole_egress(skb.0, hint))
+    fast_path::run(Egress::new(skb)).unwrap_or_else(|hint| full_path::full_egress(skb, hint)).0
 }
 
 /// Never attached. A test run of it is the only way for the agent to read the clock that flows expire by.
@@ -100,7 +88,7 @@ macro_rules! socket_hooks {
     ($($hook:ident: $name:ident => $v6:literal, $handler:ident;)*) => {
         $(#[cgroup_sock_addr($hook)]
         pub fn $name(context: SockAddrContext) -> i32 {
-            Call::<$v6>(context).$handler()
+            sockets::$handler(&Call::<$v6>(context)) as i32
         })*
     };
 }

@@ -1,18 +1,25 @@
-//! Counters, drop samples, traces and debug logs.
+//! Counters, drop samples and debug logs.
 
-use aya_ebpf::helpers::generated::bpf_get_smp_processor_id;
 use aya_log_ebpf::info;
 use lb_common::{
-    observe::{DropEvent, Totals, Trace},
+    internal::protocol::Direction,
+    observe::{DropEvent, Hook as Place, Reason, Totals},
     traffic::{Count, Row, position},
     tuple::{Addr, Tuple},
 };
 
-use crate::{
-    flows::Flow,
-    maps,
-    work::{Step, Work},
-};
+use crate::{kernel::maps, packet::Arrival};
+
+/// A Service's counters. Zero for a flow that is no Service's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Service(pub u32);
+
+impl Service {
+    pub const NONE: Self = Self(0);
+}
+
+argument!(Service as u32, |service| service.0, |raw| Some(Service(raw)));
 
 #[inline(always)]
 pub fn count(counter: impl FnOnce(&mut Totals) -> &mut u64) {
@@ -23,26 +30,24 @@ pub fn count(counter: impl FnOnce(&mut Totals) -> &mut u64) {
 
 /// Counts a packet that `hook` has finished with.
 #[inline(always)]
-pub fn translated(hook: u32, flow: &Flow, length: u32) {
-    if flow.service == 0 {
+pub fn translated(hook: Place, service: Service, direction: Direction, length: u32) {
+    if service == Service::NONE {
         return;
     }
-    count(|totals| &mut totals.packets[hook as usize & 3]);
-    if let Some(count) = count_event(flow.service, Row(flow.handle.side())) {
+    count(|totals| &mut totals.packets[hook as usize]);
+    if let Some(count) = count_event(service, Row(direction as u32)) {
         count.bytes.set(count.bytes.get() + u64::from(length));
     }
 }
 
 #[inline(always)]
-pub fn connection(service: u32) {
+pub fn connection(service: Service) {
     count_event(service, Row::FLOWS);
 }
 
 #[inline(always)]
-fn count_event(service: u32, row: Row) -> Option<&'static Count> {
-    // SAFETY: the helper has no preconditions.
-    let cpu = unsafe { bpf_get_smp_processor_id() };
-    let count = maps::TRAFFIC.get(position(service, row, cpu, param!(cpus)))?;
+fn count_event(service: Service, row: Row) -> Option<&'static Count> {
+    let count = maps::TRAFFIC.get(position(service.0, row, helper!(bpf_get_smp_processor_id()), param!(cpus)))?;
     count.events.set(count.events.get() + 1);
     Some(count)
 }
@@ -53,12 +58,11 @@ fn bytes(address: Addr) -> [u8; 16] {
 }
 
 global! {
-    pub fn report_opened(; work: Work) -> u32 {
-        if work.flow.service != 0 {
+    pub fn report_opened(service: Service, from: &Tuple, to: &Tuple) -> () {
+        if service != Service::NONE {
             count(|totals| &mut totals.flows_opened);
-            connection(work.flow.service);
+            connection(service);
         }
-        let (from, to) = (&work.packet.tuple, &work.flow.to);
         info!(
             (),
             "flow from [{:i}]:{} goes to [{:i}]:{}",
@@ -67,46 +71,46 @@ global! {
             bytes(to.dst),
             to.ports.dst().number()
         );
-        0
     }
 }
 
-global! {
-    /// Counts a drop, and with `sample` shows it to whoever follows them.
-    pub fn report_drop(reason: u32, hook: u32, ifindex: u32, sample: u32; tuple: Tuple) -> u32 {
-        count(|totals| &mut totals.drops[reason as usize & 31]);
-        if sample != 0 {
-            // The ring is full while nobody reads it.
-            let _ = maps::DROPS.output(DropEvent { tuple: *tuple, reason, hook, ifindex, unused: 0 }, 0);
-        }
-        info!((), "drop for reason {} on the way to [{:i}]:{}", reason, bytes(tuple.dst), tuple.ports.dst().number());
-        0
+/// The tick of the latest sample for each packet hook and reason. It lasts from packet to packet.
+#[repr(C)]
+pub struct Sampled([[u32; 32]; 3]);
+
+/// A reason's code, for an index. Hidden from the compiler, which would drop a bound that the verifier needs.
+#[inline(always)]
+fn slot(reason: Reason) -> usize {
+    core::hint::black_box(reason as usize) & 31
+}
+
+/// Counts a packet's drop, and shows at most one a tick to whoever follows them.
+#[inline(always)]
+pub fn packet_dropped(hook: Place, reason: Reason, arrival: &Arrival, tuple: &Tuple, sampled: &mut Sampled) {
+    report_drop(reason, tuple);
+    let tick = arrival.now as u32;
+    if core::mem::replace(&mut sampled.0[hook as usize][slot(reason)], tick) != tick {
+        report_sample(reason, hook as u32, arrival.ifindex, tuple);
     }
 }
 
 #[inline(always)]
-pub fn dropped(work: &mut Work, reason: u32) {
-    let latest = core::mem::replace(&mut work.sampled[reason as usize & 31], work.now as u32);
-    report_drop(reason, work.hook, work.ifindex, (latest != work.now as u32).into(), &raw mut work.packet.tuple);
+pub fn call_denied(reason: Reason, tuple: &Tuple) {
+    report_drop(reason, tuple);
+    report_sample(reason, Place::Socket as u32, 0, tuple);
 }
 
 global! {
-    /// Files what became of a packet that only asked.
-    pub fn report_trace(step: u32; work: Work) -> u32 {
-        let step = Step(step);
-        let known = work.query.has(Trace::KNOWN_FLOW);
-        let goes = step == Step::DELIVER || step == Step::SEARCH;
-        let reply = known && work.flow.handle.side() == 1;
-        let trace = Trace {
-            to: if goes { work.flow.to } else { work.packet.tuple },
-            backend: if reply { work.packet.tuple.source() } else { work.flow.to.destination() },
-            frontend: work.query.frontend,
-            set: work.query.set,
-            path: if goes { work.flow.traits.path().0.into() } else { 0 },
-            reason: step.reason(),
-            ifindex: work.hop.ifindex,
-            flags: work.query.flags & 0xffff | if reply { Trace::REPLY } else { 0 },
-        };
-        maps::TRACES.insert(work.trace, trace, 0).is_ok().into()
+    fn report_drop(reason: Reason, tuple: &Tuple) -> () {
+        count(|totals| &mut totals.drops[slot(reason)]);
+        let (to, port) = (bytes(tuple.dst), tuple.ports.dst().number());
+        info!((), "drop for reason {} on the way to [{:i}]:{}", reason as u32, to, port);
+    }
+}
+
+global! {
+    fn report_sample(reason: Reason, hook: u32, ifindex: u32, tuple: &Tuple) -> () {
+        // The ring is full while nobody reads it.
+        let _ = maps::DROPS.output(DropEvent { tuple: *tuple, reason: reason as u32, hook, ifindex, unused: 0 }, 0);
     }
 }

@@ -108,6 +108,16 @@ impl Devices {
         self.attached.values().all(|known| known.problem.is_none())
     }
 
+    /// The name of a device that still runs the programs of a generation other than `current`.
+    pub fn behind(&mut self, pins: &PinDir, current: &Path) -> Option<String> {
+        let others = pins.generations().ok()?.into_iter().map(|(_, path)| path).filter(|path| path != current);
+        let older: Vec<_> = others.filter_map(|path| Programs::open(&path).ok()).collect();
+        let unsure =
+            self.attached.values().filter(|known| known.problem.is_some() || known.device.role == Role::Outside);
+        let mut links = unsure.map(|known| &known.device.link);
+        links.find(|link| older.iter().any(|programs| self.hooks.runs(link, programs))).map(|link| link.name.clone())
+    }
+
     /// Puts back whatever hook or entry someone has removed.
     pub fn verify(&mut self, datapath: &mut Datapath) {
         let devices: Vec<_> = self.attached.values().map(|known| known.device.clone()).collect();

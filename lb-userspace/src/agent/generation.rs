@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
 
 use super::feed::Feed;
+use super::migration::Migrating;
 use crate::{
     config::{Settings, SocketLb},
     dataplane::{
@@ -24,6 +25,7 @@ pub(super) struct Loaded {
     pub replaces: Option<PathBuf>,
     /// Where its socket hooks go. `None` under `socketLB: off`.
     pub cgroup: Option<Cgroup>,
+    pub migrating: Migrating,
     settings: Arc<Settings>,
     host: Option<HostFacts>,
 }
@@ -38,7 +40,7 @@ impl Loaded {
         let replaces = pins.current();
         let dirs = Dirs { state: &pins.state(), generation: generation.path(), serving: replaces.as_deref() };
         let datapath = Datapath::load(&settings, dirs)?;
-        Ok(Self { datapath, generation, replaces, cgroup, settings, host: None })
+        Ok(Self { datapath, generation, replaces, cgroup, migrating: Migrating::NotBegun, settings, host: None })
     }
 
     /// Whether loading under `settings` would give the same programs and tables.

@@ -6,6 +6,7 @@
 mod devices;
 pub(crate) mod feed;
 mod generation;
+mod migration;
 mod node;
 mod report;
 mod takeover;

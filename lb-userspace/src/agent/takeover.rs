@@ -48,6 +48,9 @@ impl Agent {
 
     /// Takes the next step towards running `next` on the hooks, if there is one to take.
     pub(super) fn take_over(&mut self) -> Result<()> {
+        if self.follow_migration()? {
+            self.settle()?;
+        }
         let Some(next) = self.next.as_ref().filter(|_| !self.gave_way) else { return Ok(()) };
         let filled = self.plans.is_some();
         if !self.turn.is_mine() {
@@ -72,15 +75,15 @@ impl Agent {
             return Ok(());
         }
         let Some(generations) = self.pins.try_lock_generations()? else { return Ok(()) };
-        if next.replaces != self.pins.current() {
-            // Another agent moved the hooks while this one loaded, so flows would be carried from the wrong table.
+        if next.replaces != self.pins.current() || next.datapath.is_outdated() {
+            // The hooks or the flows have moved since it was loaded, so it would carry flows from the wrong table.
             self.next = None;
             return self.load_if_outdated();
         }
-        self.switch(&generations)
+        self.switch(generations)
     }
 
-    fn switch(&mut self, generations: &Lock) -> Result<()> {
+    fn switch(&mut self, generations: Lock) -> Result<()> {
         let Some(mut next) = self.next.take() else { return Ok(()) };
         let host = self.node.survey(self.watcher.get_ref().view(), &self.settings, &mut self.report);
         next.set_host(&host.facts);
@@ -90,17 +93,25 @@ impl Agent {
         self.devices.move_to(next.generation.path(), &host.devices, &mut next.datapath)?;
         self.devices.hook_sockets(&next)?;
         self.pins.set_current(&next.generation).context("cannot record the new generation")?;
-        next.datapath.after_attach();
+        drop(generations);
 
         info!(generation = next.generation.number(), services = self.plans.as_ref().map_or(0, |p| p.len()), "serving");
         self.active = Some(next);
-        self.guard_older_connections();
-        self.prune(generations);
         self.announcer.activate();
         self.udp_changed = true;
+        self.serve.set_node_port_addresses(&host.facts.node_port_addresses);
+        self.follow_migration()?;
+        if self.is_moving_flows() { Ok(()) } else { self.settle() }
+    }
+
+    /// Ends a switch: the agent turns ready, and the one that gave way may leave.
+    fn settle(&mut self) -> Result<()> {
+        self.guard_older_connections();
+        if let Some(generations) = self.pins.try_lock_generations()? {
+            self.prune(&generations);
+        }
         self.report.touch();
         self.publish_status();
-        self.serve.set_node_port_addresses(&host.facts.node_port_addresses);
         self.serve.ready();
         self.turn.settle();
         Ok(())
@@ -116,7 +127,7 @@ impl Agent {
 
     /// Gives way to a successor, and returns whether one is now serving.
     pub(super) fn is_replaced(&mut self) -> Result<bool> {
-        if self.turn.is_mine() && self.turn.has_successor() {
+        if self.turn.is_mine() && self.turn.has_successor() && !self.is_moving_flows() {
             info!("a newer agent is ready, and gets the hooks");
             self.turn.give_way();
             self.gave_way = true;

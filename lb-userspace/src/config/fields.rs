@@ -198,6 +198,8 @@ pub(super) static FIELDS: LazyLock<Vec<Field>> = LazyLock::new(|| {
             "The folder on a BPF file system that keeps the datapath between agents.").fixed(),
         field("cgroupRoot", "cgroup-root", Either, |s| &mut s.cgroup_root, Optional(FilePath),
             "The cgroup v2 folder that the socket hooks attach to. By default, the root cgroup.").fixed(),
+        field("stateLayout", "state-layout", Either, |s| &mut s.state_layout, Count(1, lb_common::STATE_LAYOUT as u64),
+            "The layout of the pinned maps. Lower it only to go back to a release that reads no other."),
         field("linger", "linger", Either, |s| &mut s.linger, Switch,
             "Once replaced by a newer agent, idle instead of exiting."),
         field("healthzBindAddress", "healthz-bind-address", Either, |s| &mut s.healthz_bind_address, Listen(10256),

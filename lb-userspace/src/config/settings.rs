@@ -65,6 +65,8 @@ pub struct Settings {
     pub conntrack: Conntrack,
 
     pub pin_dir: PathBuf,
+    /// The layout to keep the pinned maps in. An older one lets an older release take over.
+    pub state_layout: u32,
     /// The cgroup v2 folder that the socket hooks attach to. `None`: the machine's root cgroup.
     pub cgroup_root: Option<PathBuf>,
     /// Once replaced by a newer agent, idle until stopped instead of exiting, which a kubelet would answer by a restart.
@@ -210,6 +212,7 @@ impl Default for Settings {
             timeouts: Timeouts { tcp: Duration::from_secs(24 * 3600), udp: Duration::from_secs(120) },
             conntrack: Conntrack { max_per_core: 32_768, min: 131_072 },
             pin_dir: DEFAULT_PIN_DIR.into(),
+            state_layout: lb_common::STATE_LAYOUT,
             cgroup_root: None,
             linger: false,
             healthz_bind_address: Some((Ipv4Addr::UNSPECIFIED, 10256).into()),

@@ -5,7 +5,7 @@ use std::io;
 use anyhow::Result;
 use lb_common::traffic::{Count, Row, counts_for, position};
 
-use super::kernel::{Mapped, Maps};
+use super::kernel::{Mapped, Maps, pinned};
 
 /// Pairs are requests, then replies.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -23,7 +23,7 @@ pub struct Counters {
 
 impl Counters {
     pub(super) fn open(maps: &Maps, cpus: u32) -> Result<Self> {
-        Ok(Self { counts: maps.growing("TRAFFIC")?, cpus })
+        Ok(Self { counts: pinned::TRAFFIC.growing(maps)?, cpus })
     }
 
     fn row(&mut self, service: u32, row: Row) -> io::Result<impl Iterator<Item = &Count>> {

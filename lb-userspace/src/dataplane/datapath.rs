@@ -1,9 +1,9 @@
 //! One generation of the datapath, as the agent drives it.
 
 use std::{
-    collections::BTreeSet,
+    fs,
     net::SocketAddr,
-    path::Path,
+    path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,32 +11,35 @@ use std::{
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use lb_common::{
-    PLAN_LAYOUT,
-    host::{Device, Live, Params, PortRange},
+    PLAN_LAYOUT, STATE_LAYOUT,
+    host::{Device, Params},
     memory::{SocketKey, SocketRoute},
-    plan::{Blob, Frontend},
     tuple::Port,
 };
 use rustc_hash::FxHashMap;
 use tracing::{debug, info, warn};
 
 use super::{
-    Counters, DeviceFacts, HostFacts, PlanView, Reader, Refusal,
+    Counters, DeviceFacts, HostFacts, Migration, Refusal,
     ejection::Ejector,
     facts::port_range,
     flow_writer::FlowWriter,
     flows::{self, Flow, FlowTable},
-    kernel::{self, Clock, DatapathLog, Maps, Plain, PlainHash, Recipe},
+    inherit,
+    kernel::{self, Clock, DatapathLog, Maps, Plain, PlainHash, Recipe, pinned},
     ledger::{Ledger, LedgerWriter},
     pins::write_note,
-    services::{Legacy, Services},
+    services::Services,
     state::State,
-    tables::{self, Tables, frontends::Key},
+    tables::{self, Tables},
 };
 use crate::{
     config::{Settings, SocketLb},
     plan::{Notice, Owner, ServicePlan},
 };
+
+/// A note in a generation: the SNAT ports whose older connections all have flows.
+const GUARDED: &str = "guarded";
 
 /// How often a plan that found no room is tried again.
 const RETRY: Duration = Duration::from_secs(1);
@@ -66,10 +69,13 @@ pub struct Datapath {
     services: Services,
     state: State,
     maps: Maps,
-    serving: Option<Maps>,
+    generation: PathBuf,
+    /// The generation that the hooks run, until they move to this one.
+    serving: Option<PathBuf>,
+    has_inherited: bool,
     params: Params,
-    /// The SNAT ports whose older connections have flows.
-    guarded_ports: Option<[PortRange; 4]>,
+    /// As the note [`GUARDED`] has them.
+    guarded_ports: Option<String>,
     clock: Clock,
     ejector: Ejector,
     ledger: LedgerWriter,
@@ -90,12 +96,12 @@ pub struct Datapath {
 impl Datapath {
     /// Loads and pins the programs, with empty plan tables. Nothing is attached.
     pub fn load(settings: &Settings, dirs: Dirs) -> Result<Self> {
-        let state = State::open(dirs.state, settings.tables, dirs.serving)?;
+        let state = State::open(dirs.state, settings, dirs.serving)?;
         let sizes = tables::sizes(settings.tables);
         let params = Params {
             secret: rand::random(),
             hz: Clock::hz()?,
-            frontend_buckets: sizes.iter().find(|size| size.0 == "FRONTEND_INDEX").map_or(1, |size| size.1),
+            frontend_buckets: tables::frontend_buckets(settings.tables),
             tunnel_port: Port::new(settings.dsr_port).0.into(),
             pod_sockets: (settings.socket_lb == SocketLb::All).into(),
             ..Params::default()
@@ -103,30 +109,33 @@ impl Datapath {
         let mut recipe = Recipe { params, sizes: sizes.to_vec(), shared: Vec::new(), log: settings.datapath_log };
         state.contribute(&mut recipe)?;
         let log = kernel::load(&recipe, dirs.generation)?;
-        write_note(&dirs.generation.join("layout"), &PLAN_LAYOUT.to_string()).context("cannot note the layout")?;
+        // Plan layout 2 only adds maps, so the release that is being gone back to can read it as its own.
+        let layout = if settings.state_layout < STATE_LAYOUT { 1 } else { PLAN_LAYOUT };
+        write_note(&dirs.generation.join("layout"), &layout.to_string()).context("cannot note the layout")?;
 
         let maps = Maps::of(dirs.generation);
         let tables = Tables::open(&maps, recipe.params.seed, settings.timeouts, params.hz)?;
-        let mut services = Services::new(tables, Counters::open(&maps, recipe.params.cpus)?, settings.tables);
-        if let Some(Err(error)) = dirs.serving.map(|serving| inherit(&mut services, serving)) {
-            warn!("Services' counters and DSR history start afresh: {error:#}");
-        }
+        let services = Services::new(tables, Counters::open(&maps, recipe.params.cpus)?, settings.tables);
         let [tcp_idle, udp_idle] =
             [settings.timeouts.tcp, settings.timeouts.udp].map(|idle| Clock::ticks(idle, params.hz));
         let (service_limit, endpoint_limit) = (settings.tables.services, settings.tables.endpoints);
         let ledger = Ledger { service_limit, endpoint_limit, tcp_idle, udp_idle, ..Ledger::default() };
-        let serving_live = dirs.serving.and_then(|serving| Maps::of(serving).whole::<Live>("LIVE").ok());
+        let guarded = dirs.serving.and_then(|serving| fs::read_link(serving.join(GUARDED)).ok());
+        let guarded_ports = guarded.map(|ports| ports.to_string_lossy().into_owned());
+        guarded_ports.iter().try_for_each(|ports| write_note(&dirs.generation.join(GUARDED), ports))?;
         Ok(Self {
             ledger: LedgerWriter::create(&maps, ledger)?,
             services,
             state,
-            serving: dirs.serving.map(Maps::of),
+            generation: dirs.generation.into(),
+            serving: dirs.serving.map(PathBuf::from),
+            has_inherited: false,
             params: recipe.params,
-            guarded_ports: serving_live.map(|live| live.values()[0].snat_ranges()),
+            guarded_ports,
             clock: Clock::open(dirs.generation)?,
-            ejector: Ejector::new(maps.typed("HEALTH")?, settings.outlier_ejection, params.hz),
-            devices: maps.typed("DEVICES")?,
-            udp_sockets: maps.typed("UDP_SOCKETS")?,
+            ejector: Ejector::new(pinned::HEALTH.open(&maps)?, settings.outlier_ejection, params.hz),
+            devices: pinned::DEVICES.open(&maps)?,
+            udp_sockets: pinned::UDP_SOCKETS.open(&maps)?,
             sockets_seen: Default::default(),
             maps,
             log,
@@ -141,11 +150,25 @@ impl Datapath {
 
     /// Sets or removes an owner's frontends. What is refused is kept, and written as soon as it fits.
     pub fn apply(&mut self, owner: &Owner, plan: Option<Arc<ServicePlan>>) -> Result<(), Refusal> {
+        self.inherit();
         self.services.apply(owner, plan)
+    }
+
+    fn inherit(&mut self) {
+        let Some(serving) = self.serving.as_deref().filter(|_| !self.has_inherited) else { return };
+        self.has_inherited = true;
+        match inherit::read(serving) {
+            Ok(inheritance) => {
+                self.services.inherit(inheritance.legacies);
+                self.services.tables.inherit(inheritance.histories);
+            }
+            Err(error) => warn!("Services' counters and DSR history start afresh: {error:#}"),
+        }
     }
 
     /// Ends a batch of changes. The first batch is the whole plan.
     pub fn commit(&mut self) {
+        self.inherit();
         self.notices.extend(self.services.commit().into_iter().map(|(owner, refusal)| (owner, refusal.into())));
         self.note_use();
     }
@@ -209,7 +232,11 @@ impl Datapath {
 
     /// Whether connections may be open on SNAT's ports that the programs did not see start, such as kube-proxy's.
     pub fn lacks_older_connections(&self) -> bool {
-        !self.state.is_resizing() && self.guarded_ports != Some(self.services.tables.live().snat_ranges())
+        !self.state.has_flows_to_move() && self.guarded_ports != Some(self.snat_ports())
+    }
+
+    fn snat_ports(&self) -> String {
+        format!("{:?}", self.host.snat_ports)
     }
 
     /// Keeps SNAT clear of those connections, each a source and a destination. They get a quarter of the table at most.
@@ -221,7 +248,8 @@ impl Datapath {
             let added = flows.filter_map(|flow| writer.add(&flow, now)).take(table.ids().len() / 4).count();
             info!(connections = added, "SNAT keeps clear of the ports that were in use");
         }
-        self.guarded_ports = Some(self.services.tables.live().snat_ranges());
+        write_note(&self.generation.join(GUARDED), &self.snat_ports())?;
+        self.guarded_ports = Some(self.snat_ports());
         Ok(())
     }
 
@@ -231,17 +259,43 @@ impl Datapath {
         epoch.set(epoch.get().wrapping_add(1));
     }
 
+    /// Whether another generation has moved the flows since this one was loaded. It must then not be attached.
+    pub(crate) fn is_outdated(&self) -> bool {
+        self.state.is_outdated()
+    }
+
     /// To be called before the first hook moves to this generation.
     pub fn before_attach(&mut self) {
-        if let Err(error) = self.state.before_attach(&self.maps, self.serving.take().as_ref()) {
+        let serving = self.serving.take();
+        let serving_maps = serving.as_deref().map(|serving| Maps::of(serving).read_only());
+        if let Err(error) = self.state.before_attach(&self.maps, serving_maps.as_ref()) {
             warn!("the tables keep their sizes: {error:#}");
         }
+        let numbers = serving.and_then(|serving| inherit::numbers(&serving).ok()).unwrap_or_default();
+        if let Err(error) = self.services.take_over_counters(&numbers) {
+            warn!("some Services' counters may start with another's counts: {error}");
+        }
+        self.services.tables.commit();
     }
 
     /// To be called once every hook has.
     pub fn after_attach(&mut self) {
-        if let Err(error) = self.state.after_attach(&self.maps, &self.clock) {
-            warn!("resizing the tables is left to the next start: {error:#}");
+        self.end_migration(self.migration().run());
+    }
+
+    pub(crate) fn has_flows_to_move(&self) -> bool {
+        self.state.has_flows_to_move()
+    }
+
+    /// The work of [`Self::after_attach`], for another thread. Its outcome goes to [`Self::end_migration`].
+    pub(crate) fn migration(&self) -> Migration {
+        self.state.migration(&self.generation)
+    }
+
+    pub(crate) fn end_migration(&mut self, outcome: Result<()>) {
+        match outcome {
+            Ok(()) => self.state.forget_source(),
+            Err(error) => warn!("resizing the tables is left to the next start: {error:#}"),
         }
     }
 
@@ -285,32 +339,4 @@ impl Datapath {
         self.sockets_seen[0].insert((cookie, peer), frontend);
         !self.services.tables.serves(frontend, peer)
     }
-}
-
-/// Takes over what the serving generation knows and the plan does not.
-fn inherit(services: &mut Services, serving: &Path) -> Result<()> {
-    let mut plan = Reader::open(serving)?.plan()?;
-    let (mut legacies, mut histories) = (FxHashMap::<_, Legacy>::default(), FxHashMap::default());
-    let mut backends = FxHashMap::default();
-    for frontend in plan.frontends().into_iter().filter(|frontend| frontend.service != 0) {
-        let legacy = legacies.entry(plan.note(&frontend, Frontend::NOTE_OWNER)).or_default();
-        let sets = [frontend.internal, frontend.external, frontend.serving];
-        legacy.id = frontend.service;
-        legacy
-            .room
-            .insert(Key::of(&frontend), backends.entry(sets).or_insert_with(|| members(&mut plan, sets)).clone());
-        if frontend.has(Frontend::DSR) {
-            let sets = [frontend.external].into_iter().chain(plan.list(frontend.history));
-            let sets = sets.filter(|&set| set != Blob::NONE).filter_map(|set| Some(plan.set(set)?.1));
-            histories.insert(Key::of(&frontend), sets.collect());
-        }
-    }
-    services.inherit(legacies);
-    services.tables.inherit(histories);
-    Ok(())
-}
-
-fn members(plan: &mut PlanView, sets: [Blob; 3]) -> Arc<[SocketAddr]> {
-    let all = sets.into_iter().flat_map(|set| plan.members(set)).map(|cell| SocketAddr::from(cell.endpoint));
-    BTreeSet::from_iter(all).into_iter().collect()
 }

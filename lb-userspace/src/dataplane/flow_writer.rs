@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use lb_common::{
-    flow::{Path, Record, State, Word},
+    flow::{Record, State, Word},
+    internal::record::{Holder, Open},
     table::{Claim, Place, Table},
 };
 
@@ -20,7 +21,7 @@ impl<'a> FlowWriter<'a> {
         for id in table.ids() {
             if let Some(record) = table.record(id).filter(|record| Word(record.word.get()).state() == State::WRITING) {
                 unindex(table, record, id);
-                record.release(State(0), 0);
+                record.release(State::FREE, 0);
             }
         }
         Self { table, untried: table.ids() }
@@ -51,23 +52,13 @@ fn take(table: &FlowTable, id: u32, now: u64) -> bool {
 /// Fills and indexes a seized record, or frees it again.
 fn place(table: &FlowTable, id: u32, flow: &Flow) -> bool {
     let Some(record) = table.record(id) else { return false };
-    let (request, reply) = (Place::new(id, 0), Place::new(id, 1));
-    record.traits.set(flow.traits.0);
-    record.service.set(flow.service);
-    record.idle.set(flow.idle);
-    record.mark.set(flow.mark);
-    record.touched.set(flow.touched);
-    record.opened.set(flow.opened);
-    record.hops.iter().for_each(|hop| hop.set(0));
-    table.set_tuple(record, request, &flow.request);
-    table.set_tuple(record, reply, &flow.reply);
-    let placed = (flow.traits.path() == Path::DSR || table.claim(reply, &flow.reply) == Claim::Won)
-        && table.claim(request, &flow.request) == Claim::Won;
-    if placed {
-        record.release(flow.word.state(), flow.word.deadline());
-    } else {
-        table.unindex(record, reply);
-        record.release(State(0), 0);
+    let request = Place::new(id, 0);
+    let claim = |place, tuple| if table.claim(place, tuple) == Claim::Won { Ok(()) } else { Err(()) };
+    table.fill(record, request, &flow.contents(), [&flow.request, &flow.reply]);
+    let placed = (!flow.traits.path().indexes_reply() || claim(request.other(), &flow.reply).is_ok())
+        && table.publish(record, Holder::Agent, flow.word, || claim(request, &flow.request)).is_ok();
+    if !placed {
+        table.abandon(record, request);
     }
     placed
 }

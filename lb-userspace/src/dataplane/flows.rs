@@ -11,17 +11,18 @@ use lb_common::{
     flow::{FOREIGN_TCP_SECONDS, Path, Record, State, Traits, Upper, Word},
     hash::Hash,
     index::Bucket,
+    internal::record::{Contents, Details, Open},
     table::{Found, Place, Table},
     tuple::{Kind, TCP, Tuple},
 };
 
-use super::kernel::{Mapped, Maps};
+use super::kernel::{Mapped, Maps, pinned};
 
 /// The names of a table's maps: its index, its records, and the rest of their IPv6 addresses.
 pub type Names = [&'static str; 3];
-pub const MAIN: Names = ["FLOW_INDEX", "FLOW_RECORDS", "FLOW_UPPER"];
+pub const MAIN: Names = [pinned::FLOW_INDEX.name, pinned::FLOW_RECORDS.name, pinned::FLOW_UPPER.name];
 /// The table that a resize is emptying.
-pub const OLD: Names = ["OLD_INDEX", "OLD_RECORDS", "OLD_UPPER"];
+pub const OLD: Names = [pinned::OLD_INDEX.name, pinned::OLD_RECORDS.name, pinned::OLD_UPPER.name];
 
 /// A whole table, mapped. That counts against the process's memory, so the agent holds one only briefly.
 pub struct FlowTable {
@@ -29,6 +30,8 @@ pub struct FlowTable {
     index: Mapped<Bucket>,
     records: Mapped<Record>,
     upper: Mapped<Upper>,
+    /// None in layout 1.
+    details: Option<Mapped<Details>>,
 }
 
 impl Table for FlowTable {
@@ -47,6 +50,31 @@ impl Table for FlowTable {
     fn upper(&self, id: u32) -> Option<&Upper> {
         self.upper.get(id)
     }
+}
+
+impl Open for FlowTable {
+    fn details(&self, id: u32) -> Option<&Details> {
+        self.details.as_ref()?.get(id)
+    }
+}
+
+/// How many flows a table holds.
+pub(crate) struct Census {
+    pub live: u32,
+    /// Those of them that would give way to a newcomer.
+    pub evictable: u32,
+}
+
+/// Nothing sweeps the table, so each record has to be looked at. Little of it is mapped at a time.
+pub(crate) fn census(maps: &Maps, now: u64) -> Result<Census> {
+    let mut census = Census { live: 0, evictable: 0 };
+    pinned::FLOW_RECORDS.windows(maps, u32::MAX, |_, records| {
+        for word in records.iter().map(|record| Word(record.word.get())).filter(|word| word.live(now)) {
+            census.live += 1;
+            census.evictable += u32::from(word.state().evictable());
+        }
+    })?;
+    Ok(census)
 }
 
 /// A consistent copy of a live record.
@@ -85,6 +113,11 @@ impl Flow {
         }
     }
 
+    pub(super) fn contents(&self) -> Contents {
+        let Self { traits, service, idle, mark, touched, opened, .. } = *self;
+        Contents { traits, service, idle, mark, touched, opened }
+    }
+
     pub fn backend(&self) -> SocketAddr {
         self.reply.source().into()
     }
@@ -104,8 +137,13 @@ impl Flow {
 }
 
 impl FlowTable {
-    pub fn open(maps: &Maps, [index, records, upper]: Names, seed: u64) -> Result<Self> {
-        Ok(Self { seed, index: maps.whole(index)?, records: maps.whole(records)?, upper: maps.whole(upper)? })
+    pub fn open(maps: &Maps, names: Names, seed: u64) -> Result<Self> {
+        let [index, records, upper] = names;
+        let details = if names == OLD { pinned::OLD_DETAILS } else { pinned::FLOW_DETAILS };
+        // A generation has a stand-in of one entry where its table has no details, unless it is itself of layout 1.
+        let details = maps.path(details.name).exists().then(|| details.whole(maps)).transpose()?;
+        let details = details.filter(|details| details.capacity() > 1);
+        Ok(Self { seed, index: maps.whole(index)?, records: maps.whole(records)?, upper: maps.whole(upper)?, details })
     }
 
     pub(super) fn ids(&self) -> Range<u32> {

@@ -7,6 +7,7 @@ mod ejection;
 mod facts;
 mod flow_writer;
 pub mod flows;
+mod inherit;
 pub mod kernel;
 mod ledger;
 pub mod pins;
@@ -27,3 +28,4 @@ pub use self::{
     reader::{PlanView, Reader},
     tables::{Refusal, encode::read_text, stage::KINDS},
 };
+pub(crate) use self::{state::Migration, tables::encode::read_members};

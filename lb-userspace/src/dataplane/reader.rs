@@ -9,16 +9,20 @@ use anyhow::{Context, Result, ensure};
 use lb_common::{
     PLAN_LAYOUT,
     host::Params,
-    index::{Bucket, Entry},
+    index::Entry,
     observe::Totals,
     plan::{Blob, Cell, Frontend, List, Set},
 };
+use rustc_hash::FxHashMap;
 
 use super::{
     Counters,
-    kernel::{Clock, Mapped, Maps, PlainArray, PlainPerCpu},
+    kernel::{Clock, Mapped, Maps, PlainArray, pinned},
     tables::encode,
 };
+
+/// How often a reading goes back for the frontends that changed while it was made.
+const ROUNDS: usize = 5;
 
 pub struct Reader {
     generation: PathBuf,
@@ -31,14 +35,19 @@ impl Reader {
         let layout = fs::read_link(generation.join("layout"))
             .with_context(|| format!("{} holds no generation of Fairlead's", generation.display()))?;
         ensure!(
-            layout.as_os_str() == &*PLAN_LAYOUT.to_string(),
-            "the tables in {} have layout {}, and this version reads layout {PLAN_LAYOUT}: use the agent's own binary",
+            (1..=PLAN_LAYOUT).any(|known| layout.as_os_str() == &*known.to_string()),
+            "the tables in {} have layout {}, and this version reads up to layout {PLAN_LAYOUT}: use the agent's own binary",
             generation.display(),
             layout.display()
         );
         let maps = Maps::of(generation);
         let params = maps.typed::<PlainArray<Params>>("PARAMS")?.get(&0, 0)?.0;
         Ok(Self { generation: generation.into(), maps, params })
+    }
+
+    /// As [`Self::open`], with every table mapped read-only.
+    pub(crate) fn inspect(generation: &Path) -> Result<Self> {
+        Self::open(generation).map(|reader| Self { maps: reader.maps.clone().read_only(), ..reader })
     }
 
     pub fn generation(&self) -> &Path {
@@ -60,7 +69,7 @@ impl Reader {
 
     pub fn totals(&self) -> Result<Totals> {
         let mut sums = [Totals::default()];
-        for cpu in self.maps.typed::<PlainPerCpu<Totals>>("TOTALS")?.get(&0, 0)?.iter() {
+        for cpu in pinned::TOTALS.open(&self.maps)?.get(&0, 0)?.iter() {
             let sums = bytemuck::cast_slice_mut::<_, u64>(&mut sums);
             sums.iter_mut().zip(bytemuck::cast_slice::<_, u64>(&[cpu.0])).for_each(|(sum, count)| *sum += count);
         }
@@ -72,10 +81,35 @@ impl Reader {
     }
 
     pub fn plan(&self) -> Result<PlanView> {
-        let index: Mapped<Bucket> = self.maps.whole("FRONTEND_INDEX")?;
+        let index = pinned::FRONTEND_INDEX.whole(&self.maps)?;
         let entries = index.values().iter().flat_map(|bucket| &bucket.0).map(|slot| Entry(slot.get()));
         let ids = entries.filter(|entry| !entry.is_free()).map(Entry::value).collect();
-        Ok(PlanView { ids, records: self.maps.growing("FRONTENDS")?, arena: self.maps.growing("ARENA")? })
+        Ok(PlanView { ids, records: pinned::FRONTENDS.growing(&self.maps)?, arena: pinned::ARENA.growing(&self.maps)? })
+    }
+
+    /// Every Service's frontend, with what `read` makes of it, however an agent changes them meanwhile.
+    ///
+    /// What a replaced frontend referred to is soon reused, so a reading counts once its record has outlasted it.
+    pub(crate) fn read_frontends<T>(
+        &self,
+        mut read: impl FnMut(&mut PlanView, &Frontend) -> T,
+    ) -> Result<Vec<(Frontend, T)>> {
+        let mut known = FxHashMap::<u32, (Frontend, T)>::default();
+        for _ in 0..ROUNDS {
+            let (mut plan, mut earlier, mut settled) = (self.plan()?, std::mem::take(&mut known), true);
+            for id in plan.ids().to_vec() {
+                let Some(record) = plan.frontend(id).filter(|record| record.service != 0) else { continue };
+                let entry = earlier.remove(&id).filter(|(seen, _)| *seen == record).unwrap_or_else(|| {
+                    settled = false;
+                    (record, read(&mut plan, &record))
+                });
+                known.insert(id, entry);
+            }
+            if settled {
+                break;
+            }
+        }
+        Ok(known.into_values().collect())
     }
 }
 

@@ -1,4 +1,4 @@
-//! Moving the flows into a table of another size, while the programs use both.
+//! Moving the flows into a table of another size or layout, while the programs use both.
 //!
 //! A flow's copy is made live before its original is ended, so the programs search the new table, the old one, and the
 //! new one again. The original has to end: it would otherwise come back once the programs had ended the copy.

@@ -1,6 +1,6 @@
 //! Which owners are in the tables: their numbers, the limits on them, and those waiting for room.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, io, sync::Arc};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -34,6 +34,8 @@ pub(super) struct Services {
     inherited: Option<FxHashMap<String, Legacy>>,
     /// Longest unused first, since the flows of a deleted Service still count towards its number.
     free_ids: VecDeque<u32>,
+    /// The generation before still serves, and may have given a free number to a Service whose counts must stay.
+    shares_counters: bool,
 }
 
 /// What an owner had in the generation before.
@@ -55,6 +57,7 @@ impl Services {
             ramps: FxHashMap::default(),
             inherited: Some(FxHashMap::default()),
             free_ids: (1..=limits.services).collect(),
+            shares_counters: false,
         }
     }
 
@@ -63,6 +66,47 @@ impl Services {
         let taken: FxHashSet<_> = legacies.values().map(|legacy| legacy.id).collect();
         self.free_ids.retain(|id| !taken.contains(id));
         self.inherited = Some(legacies);
+        self.shares_counters = true;
+    }
+
+    /// Gives each owner the number that it has in the generation before, as that is about to be replaced. Its agent may
+    /// have numbered some since [`Self::inherit`]. Any other owner gets a number that it does not use, with no counts.
+    pub fn take_over_counters(&mut self, theirs: &FxHashMap<String, u32>) -> io::Result<()> {
+        if !std::mem::take(&mut self.shares_counters) {
+            return Ok(());
+        }
+        let limit = self.limits.services;
+        let in_their_use: FxHashSet<_> = theirs.values().copied().collect();
+        let (mut numbers, mut unnumbered) = (FxHashMap::default(), Vec::new());
+        for (owner, own) in &self.owners {
+            match theirs.get(&owner.to_string()).filter(|&&id| id <= limit) {
+                Some(&id) => drop(numbers.insert(owner.clone(), id)),
+                None => unnumbered.push((owner.clone(), own.id)),
+            }
+        }
+        let mut taken: FxHashSet<_> = numbers.values().copied().collect();
+        unnumbered.retain(|(owner, id)| {
+            let keeps = !in_their_use.contains(id) && taken.insert(*id);
+            keeps.then(|| numbers.insert(owner.clone(), *id));
+            !keeps
+        });
+        let (last, first): (Vec<_>, Vec<_>) =
+            (1..=limit).filter(|id| !taken.contains(id)).partition(|id| in_their_use.contains(id));
+        self.free_ids = first.into_iter().chain(last).collect();
+        // There are as many numbers as owners may be, so each gets one.
+        numbers.extend(unnumbered.into_iter().filter_map(|(owner, _)| Some((owner, self.free_ids.pop_front()?))));
+
+        let mut renumbered = Vec::new();
+        for (owner, id) in numbers {
+            if theirs.get(&owner.to_string()) != Some(&id) {
+                self.counters.reset(id)?;
+            }
+            if self.owners.get_mut(&owner).is_some_and(|own| std::mem::replace(&mut own.id, id) != id) {
+                renumbered.push(owner);
+            }
+        }
+        self.rewrite(renumbered);
+        Ok(())
     }
 
     fn legacy(&self, name: &str) -> Option<&Legacy> {
@@ -128,7 +172,7 @@ impl Services {
         let id = known.or(self.free_ids.front().copied()).ok_or(Refusal::TooManyServices(self.limits.services))?;
         let ramp = old.and_then(|old| Ramp::after(self.ramps.get(owner), &old.plan, &plan));
         let ramped = ramp.as_ref().map(|ramp| ramp.weigh(&plan.frontends));
-        if known.is_none() {
+        if known.is_none() && !self.shares_counters {
             self.counters.reset(id)?;
         }
         let before = old.map_or(&[][..], |old| &old.plan.frontends);
@@ -163,6 +207,7 @@ impl Services {
             let ids = inherited.into_values().map(|legacy| legacy.id);
             self.free_ids.extend(ids.filter(|id| *id <= self.limits.services && !used.contains(id)));
             refused = self.retry();
+            self.tables.expose_all();
         }
         self.tables.commit();
         refused

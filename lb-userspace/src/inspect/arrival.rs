@@ -15,7 +15,7 @@ use nix::net::if_::{if_indextoname, if_nametoindex};
 use crate::{
     dataplane::{
         Reader,
-        kernel::{Plain, PlainHash},
+        kernel::{Plain, pinned},
     },
     sys::netlink::{self, Netlink, find},
 };
@@ -50,7 +50,7 @@ impl Arrival {
                 }
             },
         };
-        let devices: PlainHash<u32, Device> = reader.maps().typed("DEVICES")?;
+        let devices = pinned::DEVICES.open(reader.maps())?;
         let hooked = |index| Some((index, devices.get(&Plain(index), 0).ok()?.0));
         let mut ports = ports_of(&mut netlink, index).context("cannot list the node's devices")?.into_iter();
         let hooked = hooked(index).or_else(|| ports.find_map(hooked));

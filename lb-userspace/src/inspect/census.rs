@@ -4,12 +4,16 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use lb_common::{
-    index::{Bucket, Entry},
+    index::Entry,
     plan::{Blob, Cell, Frontend, List},
 };
 use rustc_hash::FxHashMap;
 
-use crate::dataplane::{Reader, kernel::PlainArray, read_text};
+use crate::dataplane::{
+    Reader,
+    kernel::{PlainArray, pinned},
+    read_text,
+};
 
 /// Two names of 253 bytes and a kind take fewer.
 const OWNER_CELLS: u32 = 32;
@@ -27,7 +31,7 @@ pub(super) struct Census {
 impl Census {
     pub fn take(reader: &Reader) -> Result<Self> {
         let mut ids = Vec::new();
-        reader.maps().windows("FRONTEND_INDEX", u32::MAX, |_, buckets: &[Bucket]| {
+        pinned::FRONTEND_INDEX.windows(reader.maps(), u32::MAX, |_, buckets| {
             for bucket in buckets {
                 let entries = bucket.0.iter().map(|slot| Entry(slot.get())).take_while(|&entry| entry != Entry::UNUSED);
                 ids.extend(entries.filter(|entry| !entry.is_free()).map(Entry::value));
@@ -36,7 +40,7 @@ impl Census {
         ids.sort_unstable();
         let mut census = Self { frontends: ids.len() as u32, ..Self::default() };
         let (end, mut ids) = (ids.last().map_or(0, |last| last + 1), ids.into_iter().peekable());
-        reader.maps().windows("FRONTENDS", end, |first, records: &[Frontend]| {
+        pinned::FRONTENDS.windows(reader.maps(), end, |first, records| {
             while let Some(id) = ids.next_if(|id| id - first < records.len() as u32) {
                 let record = records[(id - first) as usize];
                 if record.service != 0 {

@@ -12,7 +12,7 @@ use lb_common::{
 use serde::Serialize;
 
 use super::{arrival::device_name, finder::Finder, serving};
-use crate::dataplane::{Reader, pins::PinDir, preflight::is_foreign};
+use crate::dataplane::{Reader, kernel::pinned, pins::PinDir, preflight::is_foreign};
 
 /// Bounds one reading, which a flood could otherwise prolong for ever. The ring holds no more.
 const MOST_AT_ONCE: usize = 1024;
@@ -44,7 +44,7 @@ pub struct Follower {
 impl Follower {
     pub fn start(pins: PinDir) -> Result<Self> {
         let reader = serving(&pins)?;
-        let mut ring: RingBuf<MapData> = reader.maps().typed("DROPS")?;
+        let mut ring = pinned::DROPS.open(reader.maps())?;
         // While nobody reads, the ring keeps the oldest samples.
         (0..MOST_AT_ONCE).take_while(|_| ring.next().is_some()).for_each(drop);
         Ok(Self { finder: Finder::open(&reader)?, on_node: !is_foreign(&pins)?, pins, reader, ring })
@@ -67,7 +67,7 @@ impl Follower {
             address if address.port() != 0 && matches!(protocol, TCP | UDP) => address.to_string(),
             address => address.ip().to_string(),
         };
-        let frontend = self.finder.frontend_of(tuple.destination().into(), protocol);
+        let frontend = self.finder.frontend_at(tuple.destination().into(), protocol);
         let device = |index| if self.on_node { device_name(index) } else { format!("#{index}") };
         Some(Sample {
             time: Timestamp::now(),

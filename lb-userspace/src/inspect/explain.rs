@@ -5,11 +5,12 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::{Result, ensure};
 use lb_common::{
     flow::Path,
-    host::{Device, address},
-    memory::{Affinity, AffinityKey},
+    host::Device,
+    internal::{flags::AddressFlags, protocol::Protocol as Transport},
+    memory::AffinityKey,
     observe::{Reason, Trace},
     plan::{Blob, Cell, Frontend as Record},
-    tuple::{Kind, TCP, Tuple, UDP},
+    tuple::{Kind, Tuple},
 };
 use serde::Serialize;
 
@@ -17,7 +18,7 @@ use super::{
     Installed,
     arrival::{Arrival, device_name},
     finder::Finder,
-    flows::{Flow, Flows},
+    flows::{Flow, Flows, protocol_of},
     frontends::Decoder,
     probe, serving, usage,
 };
@@ -25,7 +26,7 @@ use crate::{
     dataplane::{
         Reader,
         attach::Hooks,
-        kernel::{Plain, PlainHash},
+        kernel::{Plain, pinned},
         pins::PinDir,
         preflight,
     },
@@ -134,14 +135,15 @@ pub fn explain(pins: &PinDir, question: &Question) -> Result<Explanation> {
     );
     let reader = serving(pins)?;
     let (mut flows, mut finder) = (Flows::open(&reader)?, Finder::open(&reader)?);
-    let (protocol, number) = if question.udp { (Protocol::Udp, UDP) } else { (Protocol::Tcp, TCP) };
+    let transport = if question.udp { Transport::Udp } else { Transport::Tcp };
+    let (protocol, number) = (protocol_of(transport), transport.number());
     let tuple = |port| Tuple::new(SocketAddr::new(from, port).into(), to.into(), Kind::new(to.is_ipv6(), number));
     let unused = || {
         let mut ports = std::iter::repeat_with(|| rand::random_range(32_768..61_000)).take(100);
         ports.find(|&port| flows.find(&tuple(port)).is_none()).unwrap_or(32_768)
     };
     let tuple = tuple(question.from_port.unwrap_or_else(unused));
-    let record = finder.frontend_of(to, number);
+    let record = finder.frontend_at(to, number);
     let decoder = Decoder::new(&reader)?;
     let answer = Explanation {
         protocol,
@@ -163,7 +165,7 @@ pub fn explain(pins: &PinDir, question: &Question) -> Result<Explanation> {
         leaves_by: None,
         notes: Vec::new(),
     };
-    let mut inquiry = Inquiry { reader: &reader, finder, flows, decoder, tuple, record, answer };
+    let mut inquiry = Inquiry { reader: &reader, finder, flows, decoder, transport, tuple, record, answer };
     match Arrival::find(&reader, from, question.device.as_deref())? {
         Arrival::Host => inquiry.as_socket(!preflight::hooks(Hooks::open(pins))?.socket_hooks().is_empty())?,
         Arrival::Device { name, hooked: Some((index, device)) } => {
@@ -185,6 +187,7 @@ struct Inquiry<'a> {
     finder: Finder,
     flows: Flows,
     decoder: Decoder,
+    transport: Transport,
     tuple: Tuple,
     record: Option<Record>,
     answer: Explanation,
@@ -212,7 +215,7 @@ impl Inquiry<'_> {
         let roles = [(Device::POD, "pod"), (Device::OVERLAY, "overlay")];
         self.answer.origin = roles.into_iter().find(|role| device.flags & role.0 != 0).map_or("outside", |role| role.1);
         let known = self.flows.find(&self.tuple).filter(|(flow, _)| flow.state != "closed");
-        let trace = probe::trace(self.reader, &self.tuple, known.is_none(), index)?;
+        let trace = probe::trace(self.reader, self.transport, &self.tuple, known.is_none(), index)?;
         let (path, answer) = (Path(trace.path as u8), &mut self.answer);
         let rewrite = Rewrite { source: trace.to.source().into(), destination: trace.to.destination().into() };
         if let Some(reason) = Reason::from_code(trace.reason) {
@@ -254,7 +257,7 @@ impl Inquiry<'_> {
                 self.answer.rewrite = Some(Rewrite { source: flow.frontend, destination: flow.client });
                 self.note("It crosses the stack as it is, and is translated as it leaves the node.");
             }
-            let record = self.finder.frontend_of(flow.frontend, self.tuple.kind.protocol());
+            let record = self.finder.frontend_at(flow.frontend, self.tuple.kind.protocol());
             let record = record.filter(|_| flow.service.is_some());
             self.answer.frontend = record.map(|record| self.decoder.decode(&mut self.finder.plan, &record));
             (self.answer.backend, self.answer.pick) = (Some(flow.backend), Some(Pick::Flow));
@@ -278,13 +281,16 @@ impl Inquiry<'_> {
             return Ok(());
         }
         let outsider = !internal && device.flags & Device::OUTSIDE != 0;
-        let consistent = record.has(Record::DSR) && outsider && !self.finder.is(self.answer.from.ip(), address::NODE);
+        let consistent =
+            record.has(Record::DSR) && outsider && !self.finder.is(self.answer.from.ip(), AddressFlags::NODE);
         self.answer.pick = Some(match () {
             () if trace.flags & Trace::BY_AFFINITY != 0 => Pick::Affinity,
             () if self.answer.only_candidate().is_some() => Pick::OnlyCandidate,
             () if consistent => Pick::ConsistentHash,
-            () if self.tuple.kind.tcp() => Pick::Sample,
-            () => Pick::Hash,
+            () => match self.transport {
+                Transport::Tcp => Pick::Sample,
+                Transport::Udp => Pick::Hash,
+            },
         });
         if trace.flags & Trace::PASSED_OVER != 0 {
             self.note("The first pick was an ejected backend, and was passed over.");
@@ -293,7 +299,11 @@ impl Inquiry<'_> {
             self.note("This client has no affinity to a candidate yet; its next connection would make one.");
         }
         let simple = record.affinity == 0 && record.sources == Blob::NONE && !record.has(Record::EJECTS);
-        if self.reader.params().pod_sockets != 0 && device.flags & Device::POD != 0 && self.tuple.kind.tcp() && simple {
+        if self.reader.params().pod_sockets != 0
+            && device.flags & Device::POD != 0
+            && !self.transport.is_connectionless()
+            && simple
+        {
             self.note("With socketLB: all, a pod's own sockets get one of the same candidates at connect instead.");
         }
         // A run that leaves no state cannot try for a record.
@@ -348,7 +358,7 @@ impl Inquiry<'_> {
 
     /// The backend that a client's affinity holds it to.
     fn remembered(&self, record: &Record, client: IpAddr) -> Result<Option<SocketAddr>> {
-        let affinities: PlainHash<AffinityKey, Affinity> = self.reader.maps().typed("AFFINITIES")?;
+        let affinities = pinned::AFFINITIES.open(self.reader.maps())?;
         let key = Plain(AffinityKey { client: client.into(), group: record.affinity_group });
         let (Ok(Plain(affinity)), Some(installed)) = (affinities.get(&key, 0), &self.answer.frontend) else {
             return Ok(None);
@@ -364,12 +374,15 @@ impl Inquiry<'_> {
         if self.answer.frontend.is_some() || self.answer.flow.is_some() {
             return;
         }
-        let (to, tcp) = (self.answer.to, self.tuple.kind.tcp());
-        let (other, advice) = if tcp { (UDP, "UDP: add") } else { (TCP, "TCP: leave out") };
-        if let Some(record) = self.finder.frontend_of(to, other) {
+        let to = self.answer.to;
+        let (other, advice) = match self.transport {
+            Transport::Tcp => (Transport::Udp.number(), "UDP: add"),
+            Transport::Udp => (Transport::Tcp.number(), "TCP: leave out"),
+        };
+        if let Some(record) = self.finder.frontend_at(to, other) {
             let owner = self.finder.owner(&record);
             self.note(format!("{owner} has this address and port for {advice} --udp."));
-        } else if let Some(record) = self.finder.node_port(to, self.tuple.kind.protocol()) {
+        } else if let Some(record) = self.finder.node_port_like(to, self.tuple.kind.protocol()) {
             let (owner, ip) = (self.finder.owner(&record), to.ip());
             self.note(format!("{owner} has this NodePort, but {ip} is not among this node's nodePortAddresses."));
         }

@@ -5,19 +5,28 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::Result;
 use lb_common::{
     hash::Hash,
-    host::{Live, address},
+    host::Live,
     index::Bucket,
-    plan::{Blob, Frontend, Frontends},
+    internal::{
+        flags::AddressFlags,
+        lookup::{FrontendId, Lookup},
+    },
+    plan::{Blob, Cell, Frontend, Frontends},
     tuple::{Addr, Kind, Port},
 };
 
-use crate::dataplane::{PlanView, Reader, kernel::Mapped};
+use crate::dataplane::{
+    PlanView, Reader,
+    kernel::{Mapped, pinned},
+    read_members,
+};
 
 /// It follows the generation's changes.
 pub(super) struct Finder {
     seed: u64,
     index: Mapped<Bucket>,
     records: Mapped<Frontend>,
+    arena: Mapped<Cell>,
     live: Mapped<Live>,
     pub plan: PlanView,
 }
@@ -36,49 +45,58 @@ impl Frontends for Finder {
     }
 }
 
+impl Lookup for Finder {
+    fn entry(&self, address: &Addr, port: Port, kind: Kind) -> Option<FrontendId> {
+        FrontendId::new(self.find(address, port, kind)?.0)
+    }
+
+    fn address_is(&self, address: &Addr, flags: AddressFlags) -> bool {
+        self.interval(Blob(self.live.values()[0].addresses.get()), (*address).into()) & flags.bits() != 0
+    }
+}
+
 impl Finder {
     pub fn open(reader: &Reader) -> Result<Self> {
         let maps = reader.maps();
         Ok(Self {
             seed: reader.params().seed,
-            index: maps.whole("FRONTEND_INDEX")?,
-            records: maps.whole("FRONTENDS")?,
-            live: maps.whole("LIVE")?,
+            index: pinned::FRONTEND_INDEX.whole(maps)?,
+            records: pinned::FRONTENDS.whole(maps)?,
+            arena: pinned::ARENA.whole(maps)?,
+            live: pinned::LIVE.whole(maps)?,
             plan: reader.plan()?,
         })
     }
 
-    fn at(&self, address: IpAddr, port: u16, protocol: u8) -> Option<Frontend> {
-        let found = self.find(&address.into(), Port::new(port), Kind::new(address.is_ipv6(), protocol));
-        found.map(|(_, frontend)| *frontend)
+    fn record(&self, id: Option<FrontendId>) -> Option<Frontend> {
+        self.frontend(id?.get()).copied()
     }
 
     /// The frontend that takes what is sent to `to`.
-    pub fn frontend_of(&mut self, to: SocketAddr, protocol: u8) -> Option<Frontend> {
-        let exact = self.at(to.ip(), to.port(), protocol).filter(|frontend| frontend.service != 0);
-        let found = exact.or_else(|| self.node_port(to, protocol).filter(|_| self.is(to.ip(), address::NODE_PORT)));
-        found.filter(|_| !to.ip().is_unspecified())
+    pub fn frontend_at(&self, to: SocketAddr, protocol: u8) -> Option<Frontend> {
+        self.record(self.frontend_of(&to.ip().into(), Port::new(to.port()), Kind::new(to.is_ipv6(), protocol)))
     }
 
     /// The NodePort with the number of `to`, whether or not it answers on that address.
-    pub fn node_port(&self, to: SocketAddr, protocol: u8) -> Option<Frontend> {
-        self.at(Addr::unspecified(to.is_ipv6()).into(), to.port(), protocol)
+    pub fn node_port_like(&self, to: SocketAddr, protocol: u8) -> Option<Frontend> {
+        self.record(self.node_port(Port::new(to.port()), Kind::new(to.is_ipv6(), protocol)))
     }
 
     /// Whether the ports that no frontend has on this address are refused.
-    pub fn refuses_other_ports(&mut self, address: IpAddr) -> bool {
-        self.at(address, 0, 0).is_some_and(|whole| whole.has(Frontend::REFUSES)) && !self.is(address, address::LOCAL)
+    pub fn refuses_other_ports(&self, address: IpAddr) -> bool {
+        let whole = self.record(self.whole_address(&address.into(), Kind::new(address.is_ipv6(), 0)));
+        whole.is_some_and(|whole| whole.has(Frontend::REFUSES)) && !self.is(address, AddressFlags::LOCAL)
     }
 
     /// The flags of the interval of a set that an address lies in.
-    pub fn interval(&mut self, set: Blob, address: IpAddr) -> u16 {
-        let (starts, bits) = (self.plan.members(set), Addr::from(address).to_bits());
+    pub fn interval(&self, set: Blob, address: IpAddr) -> u16 {
+        let starts = self.arena.values().get(set.0 as usize..).and_then(read_members).unwrap_or_default();
+        let bits = Addr::from(address).to_bits();
         starts.iter().rfind(|start| start.endpoint.address.to_bits() <= bits).map_or(0, |start| start.endpoint.flags)
     }
 
-    /// Whether an address has any of these [`address`] flags.
-    pub fn is(&mut self, address: IpAddr, flags: u16) -> bool {
-        self.interval(Blob(self.live.values()[0].addresses.get()), address) & flags != 0
+    pub fn is(&self, address: IpAddr, flags: AddressFlags) -> bool {
+        self.address_is(&address.into(), flags)
     }
 
     /// The address that the socket hooks take the node to have.

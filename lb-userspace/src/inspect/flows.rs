@@ -3,13 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::Result;
-use lb_common::{
-    flow::Path,
-    host::resize,
-    shared::Shared32,
-    table::Table,
-    tuple::{Tuple, UDP},
-};
+use lb_common::{flow::Path, host::resize, internal::protocol::Protocol as Transport, table::Table, tuple::Tuple};
 use serde::Serialize;
 
 use super::finder::Finder;
@@ -17,6 +11,7 @@ use crate::{
     dataplane::{
         Reader,
         flows::{self, FlowTable},
+        kernel::pinned,
     },
     plan::Protocol,
 };
@@ -53,7 +48,7 @@ impl Flows {
     pub fn open(reader: &Reader) -> Result<Self> {
         let (maps, params) = (reader.maps(), reader.params());
         let mut tables = vec![FlowTable::open(maps, flows::MAIN, params.seed)?];
-        if params.old_records != 0 && maps.whole::<Shared32>("FLOW_RESIZE")?.values()[0].get() != resize::DONE {
+        if params.old_records != 0 && pinned::FLOW_RESIZE.whole(maps)?.values()[0].get() != resize::DONE {
             tables.push(FlowTable::open(maps, flows::OLD, params.seed)?);
         }
         Ok(Self { tables, finder: Finder::open(reader)?, now: reader.now()?, hz: params.hz })
@@ -77,14 +72,21 @@ impl Flows {
     }
 }
 
+pub(super) fn protocol_of(transport: Transport) -> Protocol {
+    match transport {
+        Transport::Tcp => Protocol::Tcp,
+        Transport::Udp => Protocol::Udp,
+    }
+}
+
 fn describe(flow: &flows::Flow, finder: &mut Finder, now: u64, hz: u32) -> Flow {
     let (path, protocol) = (flow.traits.path(), flow.request.kind.protocol());
     let (client, frontend) = (flow.request.source().into(), flow.request.destination().into());
     // A Service's number may have passed to another since the flow was opened.
-    let record = finder.frontend_of(frontend, protocol).filter(|record| record.service == flow.service);
+    let record = finder.frontend_at(frontend, protocol).filter(|record| record.service == flow.service);
     Flow {
         service: record.map(|record| finder.owner(&record)),
-        protocol: if protocol == UDP { Protocol::Udp } else { Protocol::Tcp },
+        protocol: flow.request.kind.transport().map_or(Protocol::Sctp, protocol_of),
         client,
         frontend,
         backend: flow.backend(),

@@ -9,19 +9,16 @@ use std::{
 use anyhow::Result;
 use ipnet::{IpNet, IpSubnets, Ipv4Subnets, Ipv6Subnets};
 use lb_common::{
-    memory::{Health, HealthKey},
+    internal::protocol::Protocol as Transport,
     plan::{Blob, Cell, Frontend as Record},
-    tuple::{Addr, TCP, UDP},
+    tuple::Addr,
 };
 use rustc_hash::FxHashMap;
 
 use crate::{
-    dataplane::{KINDS, Ledger, PlanView, Reader},
+    dataplane::{KINDS, Ledger, PlanView, Reader, kernel::pinned},
     plan::{Action, Backend, Choice, Frontend, FrontendOptions, Protocol},
 };
-
-/// How often a listing goes back for the frontends that changed while it was made.
-const ROUNDS: usize = 5;
 
 /// A frontend as the programs see it. Its weights are today's, so slow start shows in them and not as an option.
 #[derive(Clone, Debug)]
@@ -38,23 +35,8 @@ pub struct Installed {
 /// Every frontend, sorted by owner.
 pub fn installed(reader: &Reader) -> Result<Vec<Installed>> {
     let decoder = Decoder::new(reader)?;
-    let mut known = FxHashMap::<u32, (Record, Installed)>::default();
-    // What a replaced frontend referred to is soon reused, so a reading counts once its record has outlasted it.
-    for _ in 0..ROUNDS {
-        let (mut plan, mut earlier, mut settled) = (reader.plan()?, std::mem::take(&mut known), true);
-        for id in plan.ids().to_vec() {
-            let Some(record) = plan.frontend(id).filter(|record| record.service != 0) else { continue };
-            let entry = earlier.remove(&id).filter(|(seen, _)| *seen == record).unwrap_or_else(|| {
-                settled = false;
-                (record, decoder.decode(&mut plan, &record))
-            });
-            known.insert(id, entry);
-        }
-        if settled {
-            break;
-        }
-    }
-    let mut all: Vec<_> = known.into_values().map(|(_, installed)| installed).collect();
+    let read = reader.read_frontends(|plan, record| decoder.decode(plan, record))?;
+    let mut all: Vec<_> = read.into_iter().map(|(_, installed)| installed).collect();
     let place = |at: &Frontend| (at.address.is_ipv6(), at.protocol, at.port_name.clone(), at.kind, at.address, at.port);
     all.sort_unstable_by(|a, b| a.owner.cmp(&b.owner).then_with(|| place(&a.frontend).cmp(&place(&b.frontend))));
     Ok(all)
@@ -63,7 +45,7 @@ pub fn installed(reader: &Reader) -> Result<Vec<Installed>> {
 /// The backends that are ejected now, sorted, by their Service's number.
 pub(super) fn ejections(reader: &Reader) -> Result<FxHashMap<u32, Vec<SocketAddr>>> {
     let mut ejected = FxHashMap::<u32, Vec<SocketAddr>>::default();
-    reader.maps().entries("HEALTH", |key: &HealthKey, health: &Health| {
+    pinned::HEALTH.entries(reader.maps(), |key, health| {
         if health.trial_at != 0 {
             ejected.entry(key.service).or_default().push(key.backend.into());
         }
@@ -84,10 +66,10 @@ impl Decoder {
     }
 
     pub fn decode(&self, plan: &mut PlanView, record: &Record) -> Installed {
-        let (protocol, usual_idle) = match record.kind.protocol() {
-            TCP => (Protocol::Tcp, self.ledger.tcp_idle),
-            UDP => (Protocol::Udp, self.ledger.udp_idle),
-            _ => (Protocol::Sctp, record.idle),
+        let (protocol, usual_idle) = match record.kind.transport() {
+            Some(Transport::Tcp) => (Protocol::Tcp, self.ledger.tcp_idle),
+            Some(Transport::Udp) => (Protocol::Udp, self.ledger.udp_idle),
+            None => (Protocol::Sctp, record.idle),
         };
         let mut side = |set, note| {
             let reason = plan.note(record, note);

@@ -21,6 +21,7 @@ use super::{
     frontends::ejections,
     usage,
 };
+use crate::dataplane::kernel::pinned;
 use crate::dataplane::{Reader, Traffic, pins::PinDir};
 
 /// Flows and affinities are counted again only after this many times as long as the last count took.
@@ -54,8 +55,9 @@ impl Metrics {
 
     fn read(&self) -> Result<Option<Reading>> {
         let Some(generation) = self.pins.current() else { return Ok(None) };
-        let reader = Reader::open(&generation)?;
-        let (mut counters, arena, ejections) = (reader.counters()?, reader.maps().typed("ARENA")?, ejections(&reader)?);
+        let reader = Reader::inspect(&generation)?;
+        let (mut counters, arena, ejections) =
+            (reader.counters()?, pinned::ARENA.open(reader.maps())?, ejections(&reader)?);
         let census = Census::take(&reader)?;
         let mut services = Vec::new();
         for (&id, &notes) in &census.services {

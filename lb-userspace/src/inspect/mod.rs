@@ -28,5 +28,5 @@ pub fn serving(pins: &PinDir) -> Result<Reader> {
             pins.path().display()
         )
     })?;
-    Reader::open(&generation)
+    Reader::inspect(&generation)
 }

@@ -1,14 +1,11 @@
 //! How full the tables are.
 
 use anyhow::Result;
-use lb_common::{
-    flow::{Record, Word},
-    memory::{Affinity, AffinityKey},
-};
+use lb_common::memory::Affinity;
 use serde::Serialize;
 
 use super::census::Census;
-use crate::dataplane::{Ledger, Reader};
+use crate::dataplane::{Ledger, Reader, flows, kernel::pinned};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct TableUse {
@@ -31,19 +28,16 @@ pub fn table_use(reader: &Reader) -> Result<Vec<TableUse>> {
     Ok([&of_traffic(reader, &census)?[..], &of_plan(reader, &census)?].concat())
 }
 
-fn capacity(reader: &Reader, map: &str) -> Result<u32> {
-    Ok(reader.maps().data(map)?.info()?.max_entries())
-}
-
 pub(super) fn of_plan(reader: &Reader, census: &Census) -> Result<[TableUse; 4]> {
     let ledger = Ledger::read(reader.maps())?;
     // Entry zero of an array stands for none.
-    let usable = |map| capacity(reader, map).map(|entries| entries - 1);
+    let (frontends, arena) =
+        (pinned::FRONTENDS.capacity(reader.maps())? - 1, pinned::ARENA.capacity(reader.maps())? - 1);
     Ok([
         TableUse::new("services", census.services.len() as u32, ledger.service_limit),
         TableUse::new("endpoints", ledger.endpoints, ledger.endpoint_limit),
-        TableUse::new("frontends", census.frontends, usable("FRONTENDS")?),
-        TableUse::new("arena", ledger.arena_cells, usable("ARENA")?),
+        TableUse::new("frontends", census.frontends, frontends),
+        TableUse::new("arena", ledger.arena_cells, arena),
     ])
 }
 
@@ -53,16 +47,7 @@ pub(super) fn of_traffic(reader: &Reader, census: &Census) -> Result<[TableUse; 
 }
 
 pub(super) fn flows(reader: &Reader) -> Result<TableUse> {
-    let (now, mut live, mut evictable) = (reader.now()?, 0, 0);
-    reader.maps().windows("FLOW_RECORDS", u32::MAX, |_, records: &[Record]| {
-        for record in records {
-            let word = Word(record.word.get());
-            if word.live(now) {
-                live += 1;
-                evictable += u32::from(word.state().evictable());
-            }
-        }
-    })?;
+    let flows::Census { live, evictable } = flows::census(reader.maps(), reader.now()?)?;
     // The inverse of `records_for`.
     let records = reader.params().flow_records;
     Ok(TableUse { evictable: Some(evictable), ..TableUse::new("flows", live, records - records / 9) })
@@ -71,12 +56,12 @@ pub(super) fn flows(reader: &Reader) -> Result<TableUse> {
 fn affinities(reader: &Reader, census: &Census) -> Result<TableUse> {
     let (now, mut live) = (reader.now()?, 0);
     if !census.affinity_groups.is_empty() {
-        reader.maps().entries("AFFINITIES", |key: &AffinityKey, affinity: &Affinity| {
+        pinned::AFFINITIES.entries(reader.maps(), |key, affinity| {
             let timeout = census.affinity_groups.get(&key.group);
             live += u32::from(timeout.is_some_and(|&timeout| holds(affinity, timeout, now)));
         })?;
     }
-    Ok(TableUse::new("affinities", live, capacity(reader, "AFFINITIES")?))
+    Ok(TableUse::new("affinities", live, pinned::AFFINITIES.capacity(reader.maps())?))
 }
 
 /// Whether an affinity is still in force. It may have been used since `now` was read.

@@ -257,6 +257,11 @@ impl Hooks {
         Ok(strangers)
     }
 
+    /// Whether one of the device's hooks runs one of these programs.
+    pub(crate) fn runs(&mut self, link: &Link, programs: &Programs) -> bool {
+        self.attached(link).is_ok_and(|all| all.iter().any(|(_, program)| programs.ids().contains(program)))
+    }
+
     fn attached(&mut self, link: &Link) -> io::Result<Vec<(&'static str, u32)>> {
         let mut all = Vec::from_iter(self.xdp_program(link.index)?.map(|program| ("xdp", program)));
         for direction in Direction::BOTH {

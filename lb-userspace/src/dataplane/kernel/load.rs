@@ -11,7 +11,6 @@ use aya::{
     EbpfLoader,
     maps::Array,
     programs::{Program, ProgramError},
-    util::KernelVersion,
 };
 use aya_log::{EbpfLogger, Level};
 use lb_common::host::Params;
@@ -117,14 +116,8 @@ fn bare_loader<'a>(folder: &Path) -> EbpfLoader<'a> {
     loader
 }
 
-/// None for the XDP program that is meant for other kernels.
 fn pin_of(name: &str) -> Option<&'static str> {
-    let recent = KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(6, 9, 0));
-    match name {
-        "fairlead_xdp" if !recent => None,
-        "fairlead_xdp61" if !recent => Some("xdp"),
-        _ => PROGRAMS.iter().find(|known| known.0 == name).map(|known| known.1),
-    }
+    PROGRAMS.iter().find(|known| known.0 == name).map(|known| known.1)
 }
 
 fn verify(program: &mut Program) -> Result<(), ProgramError> {

@@ -8,8 +8,9 @@ use std::{
 use anyhow::{Context, Result};
 use aya::maps::{Array, HashMap, Map, MapData, MapError, PerCpuArray};
 use bytemuck::{Pod, Zeroable};
+use lb_common::internal::stored::Stored;
 
-use super::{Mapped, scan};
+use super::{Mapped, mapped::Access, scan};
 use crate::sys::bpf;
 
 /// Lets aya read and write a type of `lb-common`, which does not know of aya.
@@ -26,24 +27,32 @@ pub type PlainPerCpu<V> = PerCpuArray<MapData, Plain<V>>;
 
 /// A folder of pinned maps.
 #[derive(Clone, Debug)]
-pub struct Maps(PathBuf);
+pub struct Maps {
+    folder: PathBuf,
+    access: Access,
+}
 
 impl Maps {
     /// Every map that a generation's programs use, shared or its own.
     pub fn of(generation: &Path) -> Self {
-        Self(generation.join("maps"))
+        Self::at(generation.join("maps"))
     }
 
     pub fn at(folder: PathBuf) -> Self {
-        Self(folder)
+        Self { folder, access: Access::ReadWrite }
+    }
+
+    /// Arrays are then mapped so that no fault in a command can change them.
+    pub(crate) fn read_only(self) -> Self {
+        Self { access: Access::ReadOnly, ..self }
     }
 
     pub fn folder(&self) -> &Path {
-        &self.0
+        &self.folder
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.join(name)
+        self.folder.join(name)
     }
 
     fn with<T, E>(&self, name: &str, make: impl FnOnce(MapData) -> Result<T, E>) -> Result<T>
@@ -67,16 +76,16 @@ impl Maps {
     }
 
     pub fn whole<T: Zeroable>(&self, name: &str) -> Result<Mapped<T>> {
-        self.with(name, Mapped::whole)
+        self.with(name, |map| Mapped::with_access(map, self.access)?.into_whole())
     }
 
     /// An array that is mapped as far as it gets used.
     pub fn growing<T: Zeroable>(&self, name: &str) -> Result<Mapped<T>> {
-        self.with(name, Mapped::empty)
+        self.with(name, |map| Mapped::with_access(map, self.access))
     }
 
     /// Goes through up to `len` values of an array, with only a few mapped at a time.
-    pub fn windows<T: Zeroable>(&self, name: &str, len: u32, visit: impl FnMut(u32, &[T])) -> Result<()> {
+    pub fn windows<T: Stored<Why>, Why>(&self, name: &str, len: u32, visit: impl FnMut(u32, &[T])) -> Result<()> {
         self.with(name, |map| scan::windows(&map, len, visit))
     }
 

@@ -4,9 +4,10 @@ mod clock;
 mod load;
 mod mapped;
 mod maps;
+pub(crate) mod pinned;
+mod rcu;
 mod scan;
 
-pub(super) use self::load::{DatapathLog, Recipe, load};
 #[cfg(test)]
 pub(super) use self::mapped::faults;
 pub use self::{
@@ -14,4 +15,8 @@ pub use self::{
     load::{OBJECT, PROGRAMS},
     mapped::Mapped,
     maps::{Maps, Plain, PlainArray, PlainHash, PlainPerCpu},
+};
+pub(super) use self::{
+    load::{DatapathLog, Recipe, load},
+    rcu::{GracePeriods, Period, Rcu},
 };

@@ -1,12 +1,12 @@
 //! The arena: immutable blobs, each stored once however many refer to it.
 
-use std::{collections::hash_map::Entry, hash::BuildHasher};
+use std::{collections::hash_map::Entry, hash::BuildHasher, sync::Arc};
 
 use lb_common::plan::{Blob, Cell, List, Set};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::{Refusal, encode, extents::Extents};
-use crate::dataplane::kernel::Mapped;
+use crate::dataplane::kernel::{GracePeriods, Mapped};
 
 pub struct Arena {
     cells: Mapped<Cell>,
@@ -28,9 +28,9 @@ fn digest(cells: &[Cell]) -> u64 {
 }
 
 impl Arena {
-    pub fn new(cells: Mapped<Cell>) -> Self {
+    pub fn new(cells: Mapped<Cell>, periods: Arc<GracePeriods>) -> Self {
         let (blobs, by_digest, lists) = Default::default();
-        Self { extents: Extents::new(cells.capacity()), cells, blobs, by_digest, lists }
+        Self { extents: Extents::new(cells.capacity(), periods), cells, blobs, by_digest, lists }
     }
 
     pub fn used(&self) -> u32 {
@@ -110,6 +110,11 @@ impl Arena {
         for item in self.lists.remove(&blob).into_iter().flatten() {
             self.release(item);
         }
+    }
+
+    /// From now on programs may see the blobs that have been put.
+    pub fn expose(&mut self) {
+        self.extents.publish();
     }
 
     pub fn reclaim(&mut self) {

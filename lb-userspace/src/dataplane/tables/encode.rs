@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use lb_common::{
+    internal::protocol::Algorithm,
     plan::{Cell, ROWS_PER_CELL, Set},
     tuple::{Addr, Endpoint, Port},
 };
@@ -19,8 +20,8 @@ fn common_divisor(a: u32, b: u32) -> u32 {
     if b == 0 { a } else { common_divisor(b, a % b) }
 }
 
-/// A choice's backends. With `consistent`, also their Nodes and the table of the consistent hash.
-pub fn set(choice: &Choice, consistent: bool) -> Vec<Cell> {
+/// A choice's backends. For Maglev, also their Nodes and its table.
+pub fn set(choice: &Choice, algorithm: Algorithm) -> Vec<Cell> {
     let backends = &choice.backends;
     let unit = backends.iter().map(|backend| backend.weight).fold(choice.refused_weight, common_divisor).max(1);
     let mut cells = Vec::with_capacity(backends.len() + 1);
@@ -31,7 +32,10 @@ pub fn set(choice: &Choice, consistent: bool) -> Vec<Cell> {
         let flags = if backend.local { Cell::LOCAL } else { 0 };
         cells.push(cell(Endpoint { flags, ..backend.address.into() }, weight));
     }
-    let mut rows = if consistent { maglev::table(backends, choice.refused_weight) } else { Vec::new() };
+    let mut rows = match algorithm {
+        Algorithm::Random => Vec::new(),
+        Algorithm::Maglev => maglev::table(backends, choice.refused_weight),
+    };
     cells[0] = bytemuck::cast(Set {
         members: backends.len() as u32,
         weight,

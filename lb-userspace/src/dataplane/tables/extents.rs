@@ -2,12 +2,23 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
-    thread,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-/// A program runs for microseconds, unless its CPU is taken away.
-const GRACE: Duration = Duration::from_secs(1);
+use rustc_hash::FxHashSet;
+
+use crate::dataplane::kernel::{GracePeriods, Period};
+
+/// Commands read the tables too, and RCU does not wait for them. While there is other room, a run is left this long.
+const FOR_READERS: Duration = Duration::from_secs(1);
+
+struct Retired {
+    since: Instant,
+    period: Period,
+    start: u32,
+    length: u32,
+}
 
 /// Entry zero is never handed out, so that zero can mean none.
 pub struct Extents {
@@ -17,14 +28,17 @@ pub struct Extents {
     /// The free runs below the top: their lengths by start, and their starts by length.
     by_start: BTreeMap<u32, u32>,
     by_length: BTreeSet<(u32, u32)>,
-    retired: VecDeque<(Instant, u32, u32)>,
+    /// The runs taken since [`Self::publish`], which no program can have seen.
+    unseen: FxHashSet<u32>,
+    retired: VecDeque<Retired>,
+    periods: Arc<GracePeriods>,
     used: u32,
 }
 
 impl Extents {
-    pub fn new(capacity: u32) -> Self {
-        let (by_start, by_length, retired) = Default::default();
-        Self { capacity, top: 1, by_start, by_length, retired, used: 0 }
+    pub fn new(capacity: u32, periods: Arc<GracePeriods>) -> Self {
+        let (by_start, by_length, unseen, retired) = Default::default();
+        Self { capacity, top: 1, by_start, by_length, unseen, retired, periods, used: 0 }
     }
 
     pub fn used(&self) -> u32 {
@@ -36,16 +50,23 @@ impl Extents {
     }
 
     pub fn take(&mut self, length: u32) -> Option<u32> {
-        let start = self.take_free(length).or_else(|| {
-            if self.retired.is_empty() {
-                return None;
-            }
-            wait_for_programs();
-            self.reclaim_while(|_| true);
-            self.take_free(length)
+        let start = self.take_free(length).or_else(|| self.take_retired(length)).or_else(|| {
+            (!self.retired.is_empty() && length <= self.free()).then(|| self.periods.wait_once())?;
+            self.take_retired(length)
         })?;
         self.used += length;
+        self.unseen.insert(start);
         Some(start)
+    }
+
+    /// From now on programs may see the runs that have been taken.
+    pub fn publish(&mut self) {
+        self.unseen.clear();
+    }
+
+    fn take_retired(&mut self, length: u32) -> Option<u32> {
+        self.reclaim_older_than(Duration::ZERO);
+        self.take_free(length)
     }
 
     fn take_free(&mut self, length: u32) -> Option<u32> {
@@ -64,27 +85,36 @@ impl Extents {
     /// The run is no longer published.
     pub fn retire(&mut self, start: u32, length: u32) {
         self.used -= length;
-        self.retired.push_back((Instant::now(), start, length));
+        if self.unseen.remove(&start) {
+            self.release(start, length);
+        } else {
+            self.retired.push_back(Retired { since: Instant::now(), period: self.periods.next(), start, length });
+        }
     }
 
     pub fn reclaim(&mut self) {
-        self.reclaim_while(|since| since.elapsed() >= GRACE);
+        self.reclaim_older_than(FOR_READERS);
     }
 
-    fn reclaim_while(&mut self, due: impl Fn(Instant) -> bool) {
-        while let Some((_, mut start, mut length)) = self.retired.pop_front_if(|retired| due(retired.0)) {
-            if let Some((&before, &size)) =
-                self.by_start.range(..start).next_back().filter(|(at, size)| *at + *size == start)
-            {
-                self.forget(before, size);
-                (start, length) = (before, length + size);
-            }
-            if let Some(&size) = self.by_start.get(&(start + length)) {
-                self.forget(start + length, size);
-                length += size;
-            }
-            if start + length == self.top { self.top = start } else { self.remember(start, length) }
+    fn reclaim_older_than(&mut self, age: Duration) {
+        let passed = self.periods.passed();
+        while let Some(run) = self.retired.pop_front_if(|run| run.period <= passed && run.since.elapsed() >= age) {
+            self.release(run.start, run.length);
         }
+    }
+
+    fn release(&mut self, mut start: u32, mut length: u32) {
+        if let Some((&before, &size)) =
+            self.by_start.range(..start).next_back().filter(|(at, size)| *at + *size == start)
+        {
+            self.forget(before, size);
+            (start, length) = (before, length + size);
+        }
+        if let Some(&size) = self.by_start.get(&(start + length)) {
+            self.forget(start + length, size);
+            length += size;
+        }
+        if start + length == self.top { self.top = start } else { self.remember(start, length) }
     }
 
     fn remember(&mut self, start: u32, length: u32) {
@@ -98,22 +128,43 @@ impl Extents {
     }
 }
 
-/// Returns once every program that was running has ended.
-fn wait_for_programs() {
-    // SAFETY: no pointers. The global barrier waits out an RCU grace period, and programs run inside one.
-    if unsafe { libc::syscall(libc::SYS_membarrier, libc::MEMBARRIER_CMD_GLOBAL, 0, 0) } != 0 {
-        thread::sleep(GRACE / 10);
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use std::sync::mpsc;
+
     use super::*;
+
+    fn extents(capacity: u32) -> Extents {
+        Extents::new(capacity, Arc::new(GracePeriods::new(|| Ok(())).unwrap()))
+    }
+
+    #[test]
+    fn a_published_run_waits_for_its_grace_period_and_a_batch_waits_once() {
+        let (end_period, ended) = mpsc::channel();
+        let periods = Arc::new(GracePeriods::new(move || Ok(ended.recv()?)).unwrap());
+        let mut extents = Extents::new(5, periods.clone());
+        let replace = |extents: &mut Extents| {
+            extents.publish();
+            extents.retire(1, 4);
+            extents.take(4)
+        };
+        assert_eq!(extents.take(4), Some(1));
+        extents.retire(1, 4);
+        assert_eq!(extents.take(4), Some(1), "no program has seen it");
+
+        end_period.send(()).unwrap();
+        assert_eq!(replace(&mut extents), Some(1));
+        assert_eq!(replace(&mut extents), None, "its period has not passed, and the batch has waited");
+        periods.end_batch();
+        end_period.send(()).unwrap();
+        assert_eq!(extents.take(4), Some(1));
+    }
 
     #[test]
     fn a_retired_run_is_reused_only_when_nothing_else_is_left() {
-        let mut extents = Extents::new(9);
+        let mut extents = extents(9);
         let first = extents.take(4).unwrap();
+        extents.publish();
         extents.retire(first, 4);
         extents.reclaim();
         assert_eq!(extents.take(4), Some(5));
@@ -123,7 +174,7 @@ mod tests {
 
     #[test]
     fn neighbours_merge() {
-        let mut extents = Extents::new(11);
+        let mut extents = extents(11);
         let runs = [3, 3, 3, 1].map(|length| extents.take(length).unwrap());
         for run in [0, 2, 1] {
             extents.retire(runs[run], 3);

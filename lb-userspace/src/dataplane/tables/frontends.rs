@@ -1,6 +1,6 @@
 //! The table of frontends. One write to the index publishes a frontend, replaces it or removes it.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
 use lb_common::{
     hash::Hash,
@@ -11,7 +11,7 @@ use lb_common::{
 use rustc_hash::FxHashMap;
 
 use super::{Refusal, extents::Extents};
-use crate::dataplane::kernel::Mapped;
+use crate::dataplane::kernel::{GracePeriods, Mapped};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Key {
@@ -53,11 +53,11 @@ pub struct FrontendTable {
 }
 
 impl FrontendTable {
-    pub fn new(seed: u64, index: Mapped<Bucket>, records: Mapped<Frontend>) -> Self {
+    pub fn new(seed: u64, index: Mapped<Bucket>, records: Mapped<Frontend>, periods: Arc<GracePeriods>) -> Self {
         Self {
             seed,
             index,
-            extents: Extents::new(records.capacity()),
+            extents: Extents::new(records.capacity(), periods),
             records,
             ids: FxHashMap::default(),
             written: Vec::new(),
@@ -130,6 +130,11 @@ impl FrontendTable {
         // With one writer, the tail of a bucket can go back to unused, which keeps a miss short.
         bucket.0.iter().rev().take_while(|slot| Entry(slot.get()).is_free()).for_each(|slot| slot.set(Entry::UNUSED.0));
         Some(self.discard(id))
+    }
+
+    /// From now on programs may see the drafts.
+    pub fn expose(&mut self) {
+        self.extents.publish();
     }
 
     pub fn reclaim(&mut self) {

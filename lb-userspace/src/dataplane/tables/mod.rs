@@ -12,11 +12,13 @@ mod tests;
 use std::{
     io,
     net::{IpAddr, SocketAddr},
+    sync::Arc,
 };
 
 use ipnet::IpNet;
 use lb_common::{
     host::Live,
+    internal::protocol::Protocol as Transport,
     plan::{Blob, Cell, Frontend as Record},
     tuple::{Addr, UDP},
 };
@@ -27,7 +29,7 @@ use self::{
     frontends::{FrontendTable, Key, blobs},
     stage::{Stage, key},
 };
-use super::kernel::{Mapped, Maps};
+use super::kernel::{GracePeriods, Mapped, Maps, Rcu, pinned};
 use crate::{
     config::{self, Timeouts},
     plan::{Frontend, FrontendKind, Notice},
@@ -58,12 +60,19 @@ impl From<Refusal> for Notice {
 /// The sizes of the maps. A Service takes a record for each frontend and one for each address; the arena also holds
 /// names, reasons, and the sets that policies narrow.
 pub(super) fn sizes(tables: config::Tables) -> [(&'static str, u32); 3] {
-    let frontends = tables.services * 5 + 1024;
     [
-        ("FRONTENDS", frontends),
-        ("FRONTEND_INDEX", frontends / 4),
-        ("ARENA", tables.endpoints + tables.endpoints / 8 + tables.services * 6 + 65_536),
+        (pinned::FRONTENDS.name, frontend_records(tables)),
+        (pinned::FRONTEND_INDEX.name, frontend_buckets(tables)),
+        (pinned::ARENA.name, tables.endpoints + tables.endpoints / 8 + tables.services * 6 + 65_536),
     ]
+}
+
+fn frontend_records(tables: config::Tables) -> u32 {
+    tables.services * 5 + 1024
+}
+
+pub(super) fn frontend_buckets(tables: config::Tables) -> u32 {
+    frontend_records(tables) / 4
 }
 
 /// What the frontends on one address ask for the rest of it.
@@ -78,6 +87,9 @@ pub(super) struct Tables {
     live: Mapped<Live>,
     arena: Arena,
     frontends: FrontendTable,
+    periods: Arc<GracePeriods>,
+    /// No packet sees the tables before their first commit.
+    is_exposed: bool,
     wholes: FxHashMap<IpAddr, Whole>,
     /// The consistent sets of the generation before, until their frontends are first written.
     inherited: FxHashMap<Key, Vec<Vec<Cell>>>,
@@ -94,10 +106,15 @@ pub(super) struct Tables {
 
 impl Tables {
     pub fn open(maps: &Maps, seed: u64, timeouts: Timeouts, hz: u32) -> anyhow::Result<Self> {
+        let mut rcu = Rcu::open(maps)?;
+        let periods = Arc::new(GracePeriods::new(move || rcu.synchronize())?);
+        let (index, records) = (pinned::FRONTEND_INDEX.whole(maps)?, pinned::FRONTENDS.growing(maps)?);
         let tables = Self {
-            live: maps.whole("LIVE")?,
-            arena: Arena::new(maps.growing("ARENA")?),
-            frontends: FrontendTable::new(seed, maps.whole("FRONTEND_INDEX")?, maps.growing("FRONTENDS")?),
+            live: pinned::LIVE.whole(maps)?,
+            arena: Arena::new(pinned::ARENA.growing(maps)?, periods.clone()),
+            frontends: FrontendTable::new(seed, index, records, periods.clone()),
+            periods,
+            is_exposed: false,
             wholes: FxHashMap::default(),
             inherited: FxHashMap::default(),
             addresses: Blob::NONE,
@@ -156,6 +173,7 @@ impl Tables {
             drafts.into_iter().for_each(|id| self.discard(id));
             return Err(refusal);
         }
+        self.expose();
         for id in drafts {
             self.publish(id);
         }
@@ -232,6 +250,20 @@ impl Tables {
         Ok(())
     }
 
+    /// Programs may now see what has been written, so it has to outlast a grace period when it is replaced.
+    fn expose(&mut self) {
+        if self.is_exposed {
+            self.arena.expose();
+            self.frontends.expose();
+        }
+    }
+
+    /// Ends the first batch of the plan.
+    pub fn expose_all(&mut self) {
+        self.is_exposed = true;
+        self.expose();
+    }
+
     fn discard(&mut self, id: u32) {
         let record = self.frontends.discard(id);
         blobs(&record).into_iter().for_each(|blob| self.arena.release(blob));
@@ -251,7 +283,7 @@ impl Tables {
     fn forget(&mut self, old: Option<Record>) {
         if let Some(old) = old {
             self.tunnel_users -= u32::from(old.has(Record::DSR));
-            self.unsettled |= old.kind.protocol() == UDP;
+            self.unsettled |= old.kind.transport().is_some_and(Transport::is_connectionless);
             blobs(&old).into_iter().for_each(|blob| self.arena.release(blob));
         }
         self.live().tunnel_open.set((self.tunnel_users > 0).into());
@@ -259,6 +291,7 @@ impl Tables {
 
     pub fn set_addresses(&mut self, networks: impl Iterator<Item = (IpNet, u16)>) -> Result<(), Refusal> {
         let new = self.arena.put(&encode::intervals(networks))?;
+        self.expose();
         self.live().addresses.set(new.0);
         self.unsettled |= new != self.addresses;
         self.arena.release(std::mem::replace(&mut self.addresses, new));
@@ -271,6 +304,7 @@ impl Tables {
 
     /// Has UDP flows check their backends, now that the writes are done.
     pub fn commit(&mut self) {
+        self.periods.end_batch();
         if std::mem::take(&mut self.unsettled) {
             self.live().plan_epoch.set(self.live().plan_epoch.get().wrapping_add(1));
         }

@@ -1,11 +1,14 @@
 //! Turning an owner's frontends into records, and the blobs that they refer to.
 
-use std::sync::Arc;
+use std::{
+    mem::{Discriminant, discriminant},
+    sync::Arc,
+};
 
 use lb_common::{
     hash::{CLUSTER_SEED, Hash},
+    internal::protocol::{Algorithm, Protocol as Transport},
     plan::{Blob, Cell, Frontend as Record, List},
-    tuple::{TCP, UDP},
 };
 use rustc_hash::FxHashMap;
 
@@ -19,13 +22,18 @@ use crate::{
 pub const KINDS: [FrontendKind; 4] =
     [FrontendKind::ClusterIP, FrontendKind::NodePort, FrontendKind::LoadBalancer, FrontendKind::ExternalIP];
 
+/// None for a protocol that is not balanced.
+pub fn transport(protocol: Protocol) -> Option<Transport> {
+    match protocol {
+        Protocol::Tcp => Some(Transport::Tcp),
+        Protocol::Udp => Some(Transport::Udp),
+        Protocol::Sctp => None,
+    }
+}
+
 /// The key that a frontend's packets are matched by. SCTP is filed, for operators, where no packet looks.
 pub fn key(frontend: &Frontend) -> Key {
-    let protocol = match frontend.protocol {
-        Protocol::Tcp => TCP,
-        Protocol::Udp => UDP,
-        Protocol::Sctp => libc::IPPROTO_SCTP as u8,
-    };
+    let protocol = transport(frontend.protocol).map_or(libc::IPPROTO_SCTP as u8, Transport::number);
     Key { address: frontend.address, port: frontend.port, protocol }
 }
 
@@ -33,7 +41,7 @@ pub fn key(frontend: &Frontend) -> Key {
 pub struct Stage<'a> {
     arena: &'a mut Arena,
     held: Vec<Blob>,
-    sets: FxHashMap<(*const Choice, bool), Blob>,
+    sets: FxHashMap<(*const Choice, Discriminant<Algorithm>), Blob>,
     owner: &'a str,
     service: u32,
     timeouts: Timeouts,
@@ -65,24 +73,26 @@ impl<'a> Stage<'a> {
         self.hold(blob)
     }
 
-    fn set(&mut self, choice: &Arc<Choice>, consistent: bool) -> Result<Blob, Refusal> {
-        if let Some(&blob) = self.sets.get(&(Arc::as_ptr(choice), consistent)) {
+    fn set(&mut self, choice: &Arc<Choice>, algorithm: Algorithm) -> Result<Blob, Refusal> {
+        let key = (Arc::as_ptr(choice), discriminant(&algorithm));
+        if let Some(&blob) = self.sets.get(&key) {
             return Ok(blob);
         }
-        let blob = self.put(&encode::set(choice, consistent))?;
-        self.sets.insert((Arc::as_ptr(choice), consistent), blob);
+        let blob = self.put(&encode::set(choice, algorithm))?;
+        self.sets.insert(key, blob);
         Ok(blob)
     }
 
     /// `earlier` are the consistent sets that the frontend has had, newest first.
     pub fn record(&mut self, frontend: &Frontend, earlier: &[Blob]) -> Result<Record, Refusal> {
         let options = &frontend.options;
-        let (internal, external) = (self.set(&frontend.internal, false)?, self.set(&frontend.external, options.dsr)?);
+        let internal = self.set(&frontend.internal, Algorithm::Random)?;
+        let external = self.set(&frontend.external, if options.dsr { Algorithm::Maglev } else { Algorithm::Random })?;
         let all_serve = frontend.internal.backends.iter().map(|backend| &backend.address).eq(frontend.serving.iter());
         let serving = match frontend.protocol {
             Protocol::Udp if all_serve => internal,
             Protocol::Udp => self.put(&encode::members(&frontend.serving))?,
-            _ => Blob::NONE,
+            Protocol::Tcp | Protocol::Sctp => Blob::NONE,
         };
         let sources = match &frontend.source_ranges {
             Some(ranges) => self.put(&encode::intervals(ranges.iter().map(|&range| (range, Cell::ADMITTED))))?,
@@ -99,7 +109,10 @@ impl<'a> Stage<'a> {
         ] {
             texts[position] = self.put(&encode::text(text))?;
         }
-        let default_idle = if frontend.protocol == Protocol::Tcp { self.timeouts.tcp } else { self.timeouts.udp };
+        let default_idle = match frontend.protocol {
+            Protocol::Tcp => self.timeouts.tcp,
+            Protocol::Udp | Protocol::Sctp => self.timeouts.udp,
+        };
         let kind = KINDS.iter().position(|&kind| kind == frontend.kind).unwrap_or(0) as u16;
         Ok(Record {
             flags: kind << Record::KIND_SHIFT

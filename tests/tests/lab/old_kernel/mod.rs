@@ -17,7 +17,7 @@ const MAX_VERIFIED_INSTRUCTIONS: u32 = 500_000;
 const PROGRAMS: usize = 11;
 /// What the verifier allows a chain of calls, and how much of that every program must leave for later work.
 const STACK_BYTES: u32 = 512;
-const SPARE_STACK_BYTES: u32 = 0;
+const SPARE_STACK_BYTES: u32 = 64;
 
 fn check_instruction_counts(node: &Node) {
     let kernel = node.read("/proc/sys/kernel/osrelease");

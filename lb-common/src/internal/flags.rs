@@ -1,0 +1,103 @@
+//! Types for the bits that stored layouts hold as plain integers.
+
+use bitflags::bitflags;
+
+use crate::{
+    flow::{self, Path, Traits},
+    host::{Device, address},
+    plan::Frontend,
+    tuple::Kind,
+};
+
+bitflags! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[repr(transparent)]
+    pub struct TcpFlags: u8 {
+        const FIN = flow::FIN;
+        const SYN = flow::SYN;
+        const RST = flow::RST;
+        const ACK = flow::ACK;
+        /// Those that change a connection's state.
+        const CONTROL = flow::FIN | flow::SYN | flow::RST;
+    }
+
+    /// What an address is to this node.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct AddressFlags: u16 {
+        const LOCAL = address::LOCAL;
+        const NODE_PORT = address::NODE_PORT;
+        const POD = address::POD;
+        const NODE = address::NODE;
+    }
+
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[repr(transparent)]
+    pub struct DeviceFlags: u16 {
+        const OUTSIDE = Device::OUTSIDE;
+        const OVERLAY = Device::OVERLAY;
+        const POD = Device::POD;
+        const ETHERNET = Device::ETHERNET;
+        const XDP_TRANSMIT = Device::XDP_TRANSMIT;
+        const BRIDGE = Device::BRIDGE;
+        const NEEDS_ROUTE = Device::NEEDS_ROUTE;
+    }
+
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct FrontendFlags: u16 {
+        const DSR = Frontend::DSR;
+        const EJECTION = Frontend::EJECTS;
+        const REFUSES = Frontend::REFUSES;
+        const ENDS_HERE = Frontend::ENDS_HERE;
+    }
+
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct FlowFlags: u32 {
+        /// Its handshake counts towards its backend's ejection.
+        const EJECTION = Traits::WATCHED;
+        /// Its requests may come through the DSR tunnel, so the client is told a smaller MSS.
+        const CLAMP_MSS = Traits::CLAMPED;
+    }
+}
+
+impl TcpFlags {
+    /// The first packet of a handshake.
+    #[inline(always)]
+    pub const fn is_syn(self) -> bool {
+        self.bits() & (flow::SYN | flow::ACK | flow::RST) == flow::SYN
+    }
+
+    #[inline(always)]
+    pub const fn is_syn_ack(self) -> bool {
+        self.contains(Self::SYN.union(Self::ACK))
+    }
+}
+
+#[doc(hidden)]
+impl Device {
+    #[inline(always)]
+    pub const fn flags(&self) -> DeviceFlags {
+        DeviceFlags::from_bits_retain(self.flags)
+    }
+}
+
+#[doc(hidden)]
+impl Frontend {
+    /// Whether it has any of these flags.
+    #[inline(always)]
+    pub const fn uses(&self, flags: FrontendFlags) -> bool {
+        self.has(flags.bits())
+    }
+}
+
+#[doc(hidden)]
+impl Traits {
+    #[inline(always)]
+    pub const fn of(kind: Kind, path: Path, flags: FlowFlags) -> Self {
+        Self::new(kind, path, flags.bits())
+    }
+
+    #[inline(always)]
+    pub const fn flags(self) -> FlowFlags {
+        FlowFlags::from_bits_truncate(self.0)
+    }
+}

@@ -1,0 +1,9 @@
+//! What only Fairlead's own crates share. It is public so that they can, and may change in any release.
+
+pub mod flags;
+pub mod lookup;
+pub mod maps;
+pub mod protocol;
+pub mod record;
+pub mod stored;
+pub mod transition;

@@ -1,0 +1,68 @@
+//! How packets move a flow from state to state, and how long each state may last.
+
+use super::{
+    flags::TcpFlags,
+    protocol::{Direction, Protocol},
+};
+use crate::flow::{HALF_CLOSED_SECONDS, Path, State, TRANSIENT_SECONDS, UNANSWERED_SECONDS};
+
+#[doc(hidden)]
+impl State {
+    /// A record that holds no flow.
+    pub const FREE: Self = Self(0);
+    /// The first request has passed, and nothing has come back.
+    pub const UNANSWERED: Self = Self(Self::LIVE);
+
+    /// Whether a packet would leave the state as it is, for the common cases only.
+    #[inline(always)]
+    pub const fn is_steady(self, protocol: Protocol, direction: Direction, flags: TcpFlags) -> bool {
+        if self.0 == Self::OPEN.0 {
+            return !flags.intersects(TcpFlags::CONTROL);
+        }
+        match protocol {
+            Protocol::Tcp => false,
+            Protocol::Udp => self.0 == Self::LIVE | (Self::REPLIED * direction as u32),
+        }
+    }
+
+    /// The state after a packet.
+    #[inline(always)]
+    pub const fn next(self, protocol: Protocol, path: Path, direction: Direction, flags: TcpFlags) -> Self {
+        let (mut bits, side) = (self.0, direction as u32);
+        // Under DSR no reply passes, so a TCP client's packets have to speak for the backend too.
+        let (one_way, confirms) = match protocol {
+            Protocol::Tcp => (path.0 == Path::DSR.0, flags.contains(TcpFlags::ACK) && !flags.contains(TcpFlags::SYN)),
+            Protocol::Udp => (false, true),
+        };
+        if flags.contains(TcpFlags::RST) {
+            return Self(bits | Self::RESET << side);
+        }
+        // Sequence numbers are not checked, so a reset may have been forged: its supposed sender can disown it.
+        bits &= !(Self::RESET << side);
+        let is_reply = matches!(direction, Direction::Reply);
+        if is_reply || (one_way && !flags.contains(TcpFlags::SYN)) {
+            bits = bits & !Self::DOUBTED | Self::REPLIED;
+        }
+        if !is_reply && bits & Self::REPLIED != 0 && confirms {
+            bits |= Self::ESTABLISHED;
+        }
+        if flags.contains(TcpFlags::FIN) {
+            bits |= if one_way { Self::FINISHED * Self::BOTH } else { Self::FINISHED << side };
+        }
+        Self(bits)
+    }
+
+    /// How many ticks the flow may now stay idle.
+    #[inline(always)]
+    pub const fn idle_limit(self, protocol: Protocol, idle: u32, hz: u32) -> u32 {
+        match protocol {
+            Protocol::Udp => idle,
+            Protocol::Tcp if self.0 == Self::LIVE => UNANSWERED_SECONDS * hz,
+            Protocol::Tcp if self.evictable() => TRANSIENT_SECONDS * hz,
+            Protocol::Tcp if self.has(Self::FINISHED * Self::BOTH) && idle > HALF_CLOSED_SECONDS * hz => {
+                HALF_CLOSED_SECONDS * hz
+            }
+            Protocol::Tcp => idle,
+        }
+    }
+}

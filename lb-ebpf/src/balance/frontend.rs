@@ -1,0 +1,98 @@
+//! Finding frontends, and what an address is to this node.
+
+use lb_common::{
+    hash::Hash,
+    index::Bucket,
+    internal::{
+        flags::AddressFlags,
+        lookup::{FrontendId, Lookup},
+    },
+    plan::{Blob, Cell, Frontend, Frontends},
+    tuple::{Addr, Kind, Port, Tuple},
+};
+
+use super::backend_set;
+use crate::kernel::maps;
+
+/// The plan's tables. Each lookup is a call.
+pub struct Plan;
+
+/// The same with no call, for the fast path. It takes any address to be one that NodePorts answer on.
+pub struct Glance;
+
+impl Frontends for Glance {
+    #[inline(always)]
+    fn seed(&self) -> u64 {
+        param!(seed)
+    }
+
+    #[inline(always)]
+    fn bucket(&self, hash: Hash) -> Option<&Bucket> {
+        maps::FRONTEND_INDEX.get(hash.below(param!(frontend_buckets)))
+    }
+
+    #[inline(always)]
+    fn frontend(&self, id: u32) -> Option<&Frontend> {
+        maps::FRONTENDS.get(id)
+    }
+}
+
+impl Lookup for Glance {
+    #[inline(always)]
+    fn entry(&self, address: &Addr, port: Port, kind: Kind) -> Option<FrontendId> {
+        FrontendId::new(self.find(address, port, kind)?.0)
+    }
+
+    #[inline(always)]
+    fn address_is(&self, _: &Addr, flags: AddressFlags) -> bool {
+        flags == AddressFlags::NODE_PORT
+    }
+}
+
+impl Lookup for Plan {
+    #[inline(always)]
+    fn entry(&self, address: &Addr, port: Port, kind: Kind) -> Option<FrontendId> {
+        frontend_entry(address, port, kind)
+    }
+
+    #[inline(always)]
+    fn address_is(&self, address: &Addr, flags: AddressFlags) -> bool {
+        address_is(address, flags)
+    }
+}
+
+global! {
+    fn frontend_entry(address: &Addr, port: Port, kind: Kind) -> Option<FrontendId> {
+        Glance.entry(address, port, kind)
+    }
+}
+
+global! {
+    /// The frontend that a tuple is addressed to.
+    pub fn frontend_of(tuple: &Tuple) -> Option<FrontendId> {
+        Plan.frontend_of(&tuple.dst, tuple.ports.dst(), tuple.kind)
+    }
+}
+
+#[inline(always)]
+pub fn get(id: FrontendId) -> Option<&'static Frontend> {
+    maps::FRONTENDS.get(id.get())
+}
+
+/// The entry that stands for the rest of the address that a tuple is sent to.
+#[inline(always)]
+pub fn whole_address(tuple: &Tuple) -> Option<&'static Frontend> {
+    get(Plan.whole_address(&tuple.dst, tuple.kind)?)
+}
+
+/// Whether a frontend's source ranges let a client in.
+#[inline(always)]
+pub fn admits(frontend: &Frontend, client: &Addr) -> bool {
+    frontend.sources == Blob::NONE || backend_set::interval(frontend.sources, client) == Cell::ADMITTED
+}
+
+/// Whether an address has any of these flags.
+#[inline(always)]
+pub fn address_is(address: &Addr, flags: AddressFlags) -> bool {
+    maps::live().is_some_and(|live| backend_set::interval(Blob(live.addresses.get()), address) & flags.bits() != 0)
+}

@@ -1,0 +1,248 @@
+//! The fast path: an ordinary packet of a flow that stands, or one that is plainly not ours.
+//!
+//! It leaves anything else untouched, with a [`Hint`] for the full path.
+
+use aya_ebpf::bindings::TC_ACT_UNSPEC;
+use lb_common::{
+    flow::Path,
+    hash::Hash,
+    internal::{
+        flags::{DeviceFlags, FlowFlags, FrontendFlags},
+        lookup::Lookup,
+        protocol::{Direction, Family, Protocol},
+    },
+    observe::{Hook as Place, Reason},
+    table::{Found, Table},
+};
+use network_types::eth::EthHdr;
+
+use crate::{
+    balance::frontend::{self, Glance},
+    flow::{
+        Flow,
+        cache::Cached,
+        source_port,
+        table::{self, Flows},
+        track,
+    },
+    forward::{next_hop, transmit},
+    kernel::{Context, Egress, Hook, IPV4, IPV6, Ingress, Skb, Verdict, Xdp, maps},
+    packet::{
+        Hint, Packet, geneve,
+        rewrite::{self, Ttl},
+    },
+    report,
+};
+
+type Decision = Result<Verdict, Hint>;
+
+const UNDECIDED: Hint = Hint::NOTHING;
+
+// No verdict is below TC's "unspecified", which leaves the most negative numbers for hints.
+outcome!(
+    Decision,
+    |decision| match decision {
+        Ok(verdict) => verdict.0 as u32,
+        Err(hint) => hint.0 | 1 << 31,
+    },
+    |raw| if raw as i32 >= TC_ACT_UNSPEC { Ok(Verdict(raw as i32)) } else { Err(Hint(raw & !(1 << 31))) }
+);
+
+#[inline(always)]
+pub fn run<H: Hook>(hook: H) -> Decision {
+    match (ether_type(hook).ok_or(UNDECIDED)?, hook.context()) {
+        (IPV4, Context::Xdp(xdp)) => without_table(xdp).unwrap_or_else(|| fast4_xdp(xdp)),
+        (IPV6, Context::Xdp(xdp)) => fast6_xdp(xdp),
+        (IPV4, Context::Tc(skb)) if H::IS_INGRESS => fast4_ingress(skb),
+        (IPV6, Context::Tc(skb)) if H::IS_INGRESS => fast6_ingress(skb),
+        (IPV4, Context::Tc(skb)) => fast4_egress(skb),
+        (IPV6, Context::Tc(skb)) => fast6_egress(skb),
+        _ => Ok(H::NEXT),
+    }
+}
+
+/// As functions, they give back their stack before the full path runs.
+macro_rules! instances {
+    ($($name:ident($context:ident: $kind:ty) = $hook:expr, $family:ident;)*) => {
+        $(global! {
+            fn $name($context: $kind) -> Decision {
+                forward($hook, Family::$family)
+            }
+        })*
+    };
+}
+
+instances! {
+    fast4_xdp(xdp: Xdp) = xdp, V4;
+    fast6_xdp(xdp: Xdp) = xdp, V6;
+    fast4_ingress(skb: Skb) = Ingress::new(skb), V4;
+    fast6_ingress(skb: Skb) = Ingress::new(skb), V6;
+    fast4_egress(skb: Skb) = Egress::new(skb), V4;
+    fast6_egress(skb: Skb) = Egress::new(skb), V6;
+}
+
+/// What the frame holds, if it is not IP or surely has an Ethernet header.
+#[inline(always)]
+fn ether_type<H: Hook>(hook: H) -> Option<u16> {
+    let frame = hook.bounds().window::<{ EthHdr::LEN }>();
+    let Context::Tc(skb) = hook.context() else { return Some(frame.map_or(0, |frame| frame.get(EthHdr::LEN - 2))) };
+    let ether_type = skb.ether_type();
+    if ether_type != IPV4 && ether_type != IPV6 {
+        return Some(ether_type);
+    }
+    // Only a frame that starts like an IP header needs its device looked up.
+    let starts_like_ip = frame?.get::<u8>(0) >> 4 == if ether_type == IPV4 { 4 } else { 6 };
+    let bare = starts_like_ip
+        && maps::device(hook.ifindex()).is_some_and(|device| !device.flags().contains(DeviceFlags::ETHERNET));
+    (!bare).then_some(ether_type)
+}
+
+/// All that XDP can do for IPv4 without the flow table, which is most of its packets. So this alone costs no call.
+#[inline(always)]
+fn without_table(xdp: Xdp) -> Option<Decision> {
+    let Some(packet) = Packet::ordinary(xdp, Family::V4) else { return Some(Ok(Xdp::NEXT)) };
+    if let Some(decision) = screen_in_xdp(&packet) {
+        return Some(decision);
+    }
+    let now = maps::now();
+    let cached = Cached::of(&packet, Hash::tuple(param!(seed), &packet.tuple), now)?;
+    let flow = cached.flow(&packet.tuple)?;
+    if let Some(hop) = next_hop::Cached::find(flow.hop, now) {
+        return Some(redirect(xdp, &packet, &flow, hop, Family::V4));
+    }
+    cached.forget(&packet.tuple);
+    Some(Err(UNDECIDED))
+}
+
+/// Some for a packet whose flow XDP need not look for.
+#[inline(always)]
+fn screen_in_xdp(packet: &Packet) -> Option<Decision> {
+    if maps::live().is_some_and(|live| !live.destinations.may_hold(&packet.tuple.dst)) {
+        return Some(Ok(Xdp::NEXT));
+    }
+    packet.flags.is_syn().then(|| syn_in_xdp(packet))
+}
+
+#[inline(always)]
+fn forward<H: Hook>(hook: H, family: Family) -> Decision {
+    let Some(packet) = Packet::ordinary(hook, family) else {
+        return if H::IS_XDP { Ok(H::NEXT) } else { Err(UNDECIDED) };
+    };
+    if H::IS_XDP
+        && family.is_v6()
+        && let Some(decision) = screen_in_xdp(&packet)
+    {
+        return decision;
+    }
+    let (now, hash) = (maps::now(), Hash::tuple(param!(seed), &packet.tuple));
+    let Some(found) = Flows::Main.search(hash, &packet.tuple, |_, word| word.live(now)) else {
+        return match table::is_moving() {
+            true => Err(UNDECIDED),
+            false if may_be_ours::<H>(&packet) => Err(Hint::NO_FLOW),
+            false => Ok(H::NEXT),
+        };
+    };
+    let (steady, stands) = (is_steady(&found, &packet, now), stands(&found, &packet));
+    let flow = Flows::Main.read(&found, &packet.tuple).ok_or(UNDECIDED)?;
+    if !flow.is_handled_at(H::PLACE) {
+        return if H::IS_XDP || !packet.flags.is_syn() { Ok(H::NEXT) } else { Err(UNDECIDED) };
+    }
+    let can_advance = !flow.traits.flags().intersects(FlowFlags::EJECTION | FlowFlags::CLAMP_MSS);
+    if !stands || !(steady || (can_advance && track::advance(&flow, packet.flags, now))) {
+        return Err(UNDECIDED);
+    }
+    if H::IS_XDP || (H::IS_INGRESS && flow.is_redirected()) {
+        let hop = next_hop::Cached::find(flow.hop, now).ok_or(UNDECIDED)?;
+        if H::IS_XDP && !family.is_v6() {
+            Cached::of(&packet, hash, now).inspect(|cached| cached.remember(&packet, &flow, &found, now));
+        }
+        redirect(hook, &packet, &flow, hop, family)
+    } else if flow.path() == Path::DNAT {
+        let verdict = rewrite::translate(hook, &packet, &flow.to, Ttl::Keep, family).map(|()| transmit::hand_on(hook));
+        Ok(finish::<H>(verdict, &flow, packet.length))
+    } else if flow.to == packet.tuple {
+        Ok(H::NEXT)
+    } else {
+        Err(UNDECIDED)
+    }
+}
+
+/// One that no frontend takes can be left to TC even if it has a flow.
+#[inline(always)]
+fn syn_in_xdp(packet: &Packet) -> Decision {
+    let tuple = &packet.tuple;
+    let Some(id) = Glance.frontend_of(&tuple.dst, tuple.ports.dst(), tuple.kind) else { return Ok(Xdp::NEXT) };
+    // Picking a backend must leave nothing behind, in case there is a flow after all. A glance at a NodePort proves
+    // nothing of the address.
+    let plain = frontend::get(id).is_some_and(|frontend| {
+        frontend.address == tuple.dst
+            && frontend.affinity == 0
+            && !frontend.uses(FrontendFlags::DSR | FrontendFlags::EJECTION)
+    });
+    Err(if plain && !table::is_moving() { Hint::likely_new(id) } else { UNDECIDED })
+}
+
+#[inline(always)]
+fn redirect<H: Hook>(hook: H, packet: &Packet, flow: &Flow, next: next_hop::Cached, family: Family) -> Decision {
+    let hop = next.hop();
+    if !transmit::can_transmit::<H>(hop) {
+        return Ok(H::NEXT);
+    }
+    if transmit::wire_length(hook, packet) + transmit::added_length(flow, family) > hop.mtu.into() || packet.ttl() <= 1
+    {
+        return Err(UNDECIDED);
+    }
+    let verdict =
+        transmit::translate_or_encapsulate(hook, packet, flow, family).and_then(|()| transmit::transmit(hook, hop));
+    Ok(finish::<H>(verdict.filter(|_| next.is_intact()), flow, packet.length))
+}
+
+#[inline(always)]
+fn finish<H: Hook>(verdict: Option<Verdict>, flow: &Flow, length: u32) -> Verdict {
+    let Some(verdict) = verdict else {
+        report::count(|totals| &mut totals.drops[Reason::RewriteFailed as usize]);
+        return H::DROP;
+    };
+    flow.count_packet(H::PLACE, length);
+    verdict
+}
+
+/// Whether the packet leaves its flow's state and deadline as they are.
+#[inline(always)]
+fn is_steady(found: &Found, packet: &Packet, now: u64) -> bool {
+    found.word.state().is_steady(packet.protocol, found.place.direction(), packet.flags)
+        && found.word.deadline() >= now + u64::from(found.record.idle.get())
+}
+
+/// Whether the packet surely belongs to the flow, and not to one that should take its place.
+#[inline(always)]
+fn stands(found: &Found, packet: &Packet) -> bool {
+    match packet.protocol {
+        Protocol::Tcp => !packet.flags.is_syn(),
+        Protocol::Udp => {
+            found.place.direction() == Direction::Reply
+                || maps::live().is_some_and(|live| live.plan_epoch.get() == found.record.mark.get())
+        }
+    }
+}
+
+/// For a packet with no flow.
+#[inline(always)]
+fn may_be_ours<H: Hook>(packet: &Packet) -> bool {
+    let tuple = &packet.tuple;
+    let has_frontend = || Glance.frontend_of(&tuple.dst, tuple.ports.dst(), tuple.kind).is_some();
+    match H::PLACE {
+        Place::TcEgress => packet.opens() && source_port::is_contested(tuple.ports.src()),
+        Place::Xdp => packet.opens() && has_frontend(),
+        Place::TcIngress | Place::Socket => has_frontend() || concerns_ingress(packet),
+    }
+}
+
+#[inline(always)]
+fn concerns_ingress(packet: &Packet) -> bool {
+    let tuple = &packet.tuple;
+    let whole = Glance.whole_address(&tuple.dst, tuple.kind).and_then(frontend::get);
+    geneve::is_to_tunnel_port(tuple)
+        || whole.is_some_and(|whole| whole.uses(FrontendFlags::REFUSES | FrontendFlags::ENDS_HERE))
+        || (packet.opens() && Flows::Main.find(&tuple.reversed(), maps::now()).is_some())
+}

@@ -1,0 +1,153 @@
+//! Finding a record for a new flow, with no free list and no sweeper.
+
+use lb_common::{
+    flow::{Path, Record, Word},
+    hash::Hash,
+    index::Bucket,
+    table::{Place, Table},
+    tuple::Tuple,
+};
+
+use super::{
+    Flow, Handle,
+    table::{self, Flows},
+};
+use crate::{kernel, packet::Arrival, report};
+
+/// The records that a search for room looks at in one place, and the places that it tries.
+const RUN: u32 = 4;
+const RUNS: u32 = 16;
+/// The places that must lack a free record before the table counts as crowded, which it then does for a second.
+const RUNS_BEFORE_EVICTING: u32 = 12;
+const EVICTIONS_BETWEEN_LOOKS: u32 = 16;
+
+/// How fit a record is to be reused: one more than its ticks without news, or one of the two ends.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(transparent)]
+pub struct Staleness(pub u32);
+
+impl Staleness {
+    pub const IN_USE: Self = Self(0);
+    pub const FREE: Self = Self(u32::MAX);
+
+    #[inline(always)]
+    pub fn of(record: &Record, word: Word, now: u64) -> Self {
+        if word.busy() {
+            Self::IN_USE
+        } else if !word.live(now) {
+            Self::FREE
+        } else if word.state().evictable() {
+            // Another CPU may have seen the next tick already.
+            Self(((now as u32).wrapping_sub(record.touched.get()) as i32).max(0) as u32 + 1)
+        } else {
+            Self::IN_USE
+        }
+    }
+}
+
+/// The best find so far in a search.
+#[repr(C)]
+struct Stalest {
+    word: Word,
+    staleness: Staleness,
+    handle: Handle,
+}
+
+/// All but `stalest` lasts from packet to packet.
+#[repr(C)]
+pub struct Allocator {
+    stalest: Stalest,
+    /// The tick until which the table is taken to have few free records.
+    crowded_until: u64,
+    /// Where the search goes on.
+    hand: u32,
+    /// How many searches in a row have found no free record.
+    evictions: u32,
+}
+
+global! {
+    fn allocate_scan(first: Handle, now: u64, best: &mut Stalest) -> () {
+        for step in 0..RUN {
+            let handle = first.after(step);
+            let Some(record) = handle.record() else { break };
+            let word = Word(record.word.get());
+            let staleness = Staleness::of(record, word, now);
+            if staleness > best.staleness {
+                *best = Stalest { word, staleness, handle };
+                if staleness == Staleness::FREE {
+                    break;
+                }
+            }
+        }
+    }
+}
+
+global! {
+    /// Prefetches the buckets that reusing a record will write: its old flow's two, and the new one's. Returns whether
+    /// the new request may be indexed already.
+    fn allocate_prefetch(handle: Handle, request: &Tuple, reply: &Tuple) -> bool {
+        let (table, Some(record)) = (handle.table(), handle.record()) else { return false };
+        let (request, reply) = (Hash::tuple(table.seed(), request), Hash::tuple(table.seed(), reply));
+        let first = table.indexed_under(record, handle.place()).unwrap_or(reply);
+        let second = table.indexed_under(record, handle.place().other()).unwrap_or(reply);
+        // One after another, since a return in between would wait for each.
+        let (Some(own), Some(reply), Some(first), Some(second)) =
+            (table.bucket(request), table.bucket(reply), table.bucket(first), table.bucket(second))
+        else {
+            return false;
+        };
+        [reply, first, second].into_iter().for_each(Bucket::prefetch);
+        own.find(request, Some).is_some()
+    }
+}
+
+global! {
+    /// Seizes a record for a new flow: a free one if a short search meets any, else the stalest that may be evicted.
+    ///
+    /// DSR flows are never seen to be answered, so anyone can make them look established. They get a quarter.
+    pub fn allocate(arrival: &Arrival, flow: &Flow, request: &Tuple, reply: &Tuple, allocator: &mut Allocator) -> Option<Handle> {
+        let table = Flows::for_new_flows();
+        let records = if flow.path() == Path::DSR { table.records() / 4 } else { table.records() };
+        allocator.stalest.staleness = Staleness::IN_USE;
+        for run in 0..RUNS {
+            if run > 0 || allocator.hand + RUN > records {
+                let random = Hash(u64::from(kernel::random()) << 32);
+                allocator.hand = random.below(records + RUN - 1).saturating_sub(RUN - 1).min(records - RUN);
+            }
+            allocate_scan(table.handle(Place::new(allocator.hand, 0)), arrival.now, &mut allocator.stalest);
+            if !is_good_enough(run, arrival.now, allocator) {
+                continue;
+            }
+            // The fast path has not looked for this packet's flow, and there may be one.
+            if allocate_prefetch(allocator.stalest.handle, request, reply) && arrival.hint.frontend().is_some() {
+                return None;
+            }
+            if table::seize(allocator.stalest.handle, allocator.stalest.word).is_some() {
+                let was_free = allocator.stalest.staleness == Staleness::FREE;
+                allocator.evictions = if was_free { 0 } else { allocator.evictions.wrapping_add(1) };
+                if !was_free {
+                    report::count(|totals| &mut totals.flows_evicted);
+                }
+                allocator.hand = allocator.stalest.handle.place().record() + 1;
+                return Some(allocator.stalest.handle);
+            }
+            allocator.stalest.staleness = Staleness::IN_USE;
+        }
+        None
+    }
+}
+
+/// Whether the search can end with the stalest record so far.
+#[inline(always)]
+fn is_good_enough(run: u32, now: u64, allocator: &mut Allocator) -> bool {
+    let staleness = allocator.stalest.staleness;
+    if staleness == Staleness::FREE {
+        return true;
+    }
+    if run == RUNS_BEFORE_EVICTING {
+        allocator.crowded_until = now + u64::from(param!(hz));
+    }
+    // While the table is full, the record at the hand is the oldest, and a look elsewhere is a wasted miss.
+    let at_hand = !allocator.evictions.is_multiple_of(EVICTIONS_BETWEEN_LOOKS) && staleness.0 > param!(hz) / 4;
+    now < allocator.crowded_until && (at_hand || (staleness != Staleness::IN_USE && run > 0))
+}

@@ -1,0 +1,77 @@
+//! The flow table as the programs use it: finding a packet's flow, following its state, and opening a new one.
+
+mod allocate;
+pub mod cache;
+pub mod fragments;
+pub mod open;
+pub mod source_port;
+pub mod table;
+pub mod track;
+
+use lb_common::{
+    flow::{Path, Traits, Word},
+    internal::{protocol::Direction, record::HopId},
+    observe::Hook as Place,
+    tuple::Tuple,
+};
+
+pub use self::table::Handle;
+use crate::report::{self, Service};
+
+/// Where a packet goes.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Flow {
+    /// The record's word when the rest was read from it.
+    pub word: Word,
+    /// The packet's new tuple. Under DSR: the backend's Node as the source, and the backend.
+    pub to: Tuple,
+    pub traits: Traits,
+    pub service: Service,
+    pub hop: HopId,
+    pub handle: Handle,
+}
+
+impl Flow {
+    /// A flow that has no record yet.
+    #[inline(always)]
+    pub fn new(to: Tuple, traits: Traits, service: Service) -> Self {
+        Self { word: Word(0), to, traits, service, hop: HopId::UNKNOWN, handle: Handle::unrecorded(Direction::Request) }
+    }
+
+    #[inline(always)]
+    pub fn path(&self) -> Path {
+        self.traits.path()
+    }
+
+    #[inline(always)]
+    pub fn direction(&self) -> Direction {
+        self.handle.direction()
+    }
+
+    /// Whether this hook is the one that translates this direction. See "Paths" in the architecture guide.
+    #[inline(always)]
+    pub fn is_handled_at(&self, hook: Place) -> bool {
+        let at_egress = self.path()
+            == match self.direction() {
+                Direction::Request => Path::FOREIGN,
+                Direction::Reply => Path::DNAT,
+            };
+        match hook {
+            Place::TcEgress => at_egress,
+            Place::TcIngress => !at_egress,
+            Place::Xdp | Place::Socket => self.is_redirected(),
+        }
+    }
+
+    /// Whether its packets skip the stack.
+    #[inline(always)]
+    pub fn is_redirected(&self) -> bool {
+        matches!(self.path(), Path::SNAT | Path::DSR)
+    }
+
+    #[inline(always)]
+    pub fn count_packet(&self, hook: Place, length: u32) {
+        report::translated(hook, self.service, self.direction(), length);
+    }
+}

@@ -1,0 +1,143 @@
+//! Opening a flow: a record, a source port that makes its reply unique, and its place in the index.
+
+use lb_common::{
+    flow::{FOREIGN_TCP_SECONDS, FOREIGN_UDP_SECONDS, Path, State, Traits, Word},
+    internal::{
+        flags::{AddressFlags, FlowFlags},
+        protocol::{Direction, Protocol},
+        record::{Contents, Holder, Open},
+    },
+    observe::{Hook as Place, Reason},
+    tuple::Tuple,
+};
+
+use super::{
+    Flow,
+    allocate::{Allocator, allocate},
+    source_port::{self, PortSearch},
+    table::{self, Clash},
+};
+use crate::{
+    balance::{Pick, frontend::address_is},
+    kernel::Stop,
+    packet::{Arrival, Packet, Shape},
+    report::{self, Service},
+};
+
+/// What opening a flow works on.
+#[repr(C)]
+pub struct Opening {
+    allocator: Allocator,
+    ports: PortSearch,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Opened {
+    Ready,
+    /// Another CPU has just opened the same flow.
+    LostRace,
+}
+
+outcome!(Opened, |opened| opened as u32, |raw| if raw == 0 { Opened::Ready } else { Opened::LostRace });
+
+const TABLE_FULL: Stop = Stop::drop(Reason::FlowTableFull);
+pub const NO_PORT: Stop = Stop::drop(Reason::PortsExhausted);
+
+/// Records `flow`, and gives it its handle and the source port that it ends up with.
+///
+/// The steps stand side by side, since nested calls would need more stack than a program has.
+#[inline(always)]
+pub fn open(
+    arrival: &Arrival,
+    packet: &Packet,
+    pick: &Pick,
+    flow: &mut Flow,
+    opening: &mut Opening,
+) -> Result<Opened, Stop> {
+    source_port::port_begin(arrival, packet, pick, flow, &mut opening.ports);
+    if !arrival.is_trace() {
+        let (request, reply) = (&packet.tuple, &opening.ports.reply);
+        let recordable = !packet.is(Shape::HEADLESS);
+        let Some(handle) =
+            recordable.then(|| allocate(arrival, flow, request, reply, &mut opening.allocator)).flatten()
+        else {
+            // The Maglev table carries a DSR flow that has no record.
+            return if flow.path() == Path::DSR { Ok(Opened::Ready) } else { Err(TABLE_FULL) };
+        };
+        flow.handle = handle;
+        open_fill(arrival, packet, pick, flow, reply);
+    }
+    if flow.path().indexes_reply() && !source_port::port_claim(arrival, packet, flow, &mut opening.ports) {
+        flow.handle.record().inspect(|record| record.release(State::FREE, 0));
+        return Err(NO_PORT);
+    }
+    if arrival.is_trace() { Ok(Opened::Ready) } else { open_publish(packet, flow) }
+}
+
+global! {
+    fn open_fill(arrival: &Arrival, packet: &Packet, pick: &Pick, flow: &mut Flow, reply: &Tuple) -> Option<()> {
+        let (foreign_seconds, mark) = match packet.protocol {
+            Protocol::Tcp => (FOREIGN_TCP_SECONDS, packet.sequence),
+            Protocol::Udp => (FOREIGN_UDP_SECONDS, arrival.epoch),
+        };
+        let idle = match flow.service {
+            Service::NONE => foreign_seconds * param!(hz),
+            Service(_) => pick.frontend().map_or(0, |frontend| frontend.idle),
+        };
+        let (record, tick) = (flow.handle.record()?, arrival.now as u32);
+        let contents = Contents { traits: flow.traits, service: flow.service.0, idle, mark, touched: tick, opened: tick };
+        flow.handle.table().fill(record, flow.handle.place(), &contents, [&packet.tuple, reply]);
+
+        let state = State::UNANSWERED.next(packet.protocol, flow.path(), Direction::Request, packet.flags);
+        let limit = state.idle_limit(packet.protocol, idle, param!(hz));
+        flow.word = Word(record.word.get()).renewed(state, arrival.now, limit);
+        record.set_hop(Direction::Request, flow.word, flow.hop);
+        Some(())
+    }
+}
+
+global! {
+    fn open_publish(packet: &Packet, flow: &Flow) -> Result<Opened, Stop> {
+        let (handle, record) = (flow.handle, flow.handle.record().ok_or(TABLE_FULL)?);
+        let claim = || table::claim(handle, &packet.tuple);
+        let Err(clash) = handle.table().publish(record, Holder::Program, flow.word, claim) else {
+            report::report_opened(flow.service, &packet.tuple, &flow.to);
+            return Ok(Opened::Ready);
+        };
+        table::flow_abandon(handle);
+        match clash {
+            Clash::Rival(_) => Ok(Opened::LostRace),
+            Clash::BucketFull => Err(TABLE_FULL),
+        }
+    }
+}
+
+/// Whether egress would take a packet with this tuple for a Service's reply.
+#[inline(always)]
+fn reply_is_translated(now: u64, reply: &Tuple) -> bool {
+    table::find(reply, now).is_some_and(|holder| {
+        holder.direction() == Direction::Reply
+            && holder.record().is_some_and(|record| Traits(record.traits.get()).path() == Path::DNAT)
+    })
+}
+
+global! {
+    /// Makes a flow for a connection that is not ours, if its replies could be taken for ours. The flow holds its
+    /// tuple, or moves its source port if one of ours already does.
+    ///
+    /// At egress that is one from a port of this node's that we use too. At ingress it is one straight to a backend,
+    /// from the address and port that has also reached that backend through a Service.
+    pub fn foreign_flow(arrival: &Arrival, packet: &Packet, flow: &mut Flow) -> Option<()> {
+        let tuple = &packet.tuple;
+        let path = if !packet.opens() {
+            None
+        } else if arrival.at(Place::TcEgress) {
+            (source_port::is_contested(tuple.ports.src()) && address_is(&tuple.src, AddressFlags::LOCAL))
+                .then_some(Path::FOREIGN)
+        } else {
+            reply_is_translated(arrival.now, &tuple.reversed()).then_some(Path::DNAT)
+        }?;
+        *flow = Flow::new(*tuple, Traits::of(tuple.kind, path, FlowFlags::empty()), Service::NONE);
+        Some(())
+    }
+}

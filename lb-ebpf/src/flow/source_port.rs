@@ -1,0 +1,242 @@
+//! Source ports: finding a new flow one that no other has towards its backend, and keeping an ended flow's taken.
+
+use lb_common::{
+    flow::{Path, State, Traits, UNANSWERED_SECONDS, Word},
+    hash::Hash,
+    host::{Live, PortRange},
+    internal::{
+        flags::{DeviceFlags, FlowFlags},
+        record::{Contents, Holder, Open},
+    },
+    table::Table,
+    tuple::{Port, Ports, Tuple},
+};
+
+use super::{
+    Flow, Handle,
+    allocate::Staleness,
+    cache,
+    table::{self, Clash},
+};
+use crate::{
+    balance::{Pick, PickFlags},
+    kernel::maps,
+    packet::{Arrival, Packet, geneve},
+    report::{self, Service},
+};
+
+/// Where a pod's ephemeral ports begin, and the ports below the NodePorts that they are moved to.
+const EPHEMERAL: u32 = 32_768;
+const SPARE: PortRange = PortRange::new(1024, 29_999);
+
+/// Ports tried for one flow. Early tries take only a free port, and later ones that of a flow which closed a while ago.
+/// The last resort is any closed flow's, or a half-open one's.
+const TRIES: u32 = 160;
+const TAKE_CLOSED_FROM: u32 = 16;
+const LAST_RESORT_FROM: u32 = 96;
+/// A closed flow must at first have been quiet for a second, and after this many tries for half as long.
+const TRIES_PER_HALVING: u32 = 6;
+/// One tick would be no time at all for a flow that closed just before it.
+const LEAST_QUIET_TICKS: u32 = 2;
+
+/// A search steps through its range of ports by 65,536 plus one of these bytes. Each such sum is a prime larger than any
+/// range, so the steps visit every port.
+const STRIDES: u64 = u64::from_le_bytes([1, 3, 7, 15, 21, 27, 43, 45]);
+
+#[repr(C)]
+pub struct PortSearch {
+    /// The tuple that replies will have, with the port that is being tried.
+    pub reply: Tuple,
+    /// Where in its range the search is, and how far it steps.
+    position: u32,
+    stride: u32,
+}
+
+global! {
+    /// Starts a search. Its first port is the same whenever a client reuses its own, which lets the backend take the
+    /// connection out of TIME_WAIT as it would without us.
+    pub fn port_begin(arrival: &Arrival, packet: &Packet, pick: &Pick, flow: &Flow, search: &mut PortSearch) -> () {
+        search.reply = flow.to.reversed();
+        if !flow.path().indexes_reply() {
+            return;
+        }
+        let tuple = &packet.tuple;
+        let salt = if pick.has(PickFlags::NEW_PORT | PickFlags::RETRY) { arrival.now as u32 } else { 0 };
+        let hash = Hash::tuple(param!(seed), tuple).with(salt, 0);
+        search.stride = 65_536 + ((STRIDES >> ((hash.0 >> 28 & 7) * 8)) & 0xff) as u32;
+        search.position = (hash.0 >> 40) as u32;
+        let own = u32::from(tuple.ports.src().number());
+        if flow.path() == Path::SNAT {
+            search.try_port(in_range(flow, search.position));
+        } else if flow.service != Service::NONE && arrival.on(DeviceFlags::POD) && own >= EPHEMERAL {
+            // The pod may use the same ephemeral port straight to the backend, and cannot know of the clash.
+            let offset = Hash::frontend(param!(seed), &tuple.dst, tuple.ports.dst(), tuple.kind).below(SPARE.count());
+            search.try_port(SPARE.first() + (own - EPHEMERAL + offset) % SPARE.count());
+        }
+    }
+}
+
+impl PortSearch {
+    #[inline(always)]
+    fn try_port(&mut self, number: u32) {
+        self.reply.ports = Ports::new(self.reply.ports.src(), Port::new(number as u16));
+    }
+}
+
+/// The port at a position in the flow's range, or zero if the range is empty.
+#[inline(always)]
+fn in_range(flow: &Flow, position: u32) -> u32 {
+    match maps::live() {
+        Some(live) if matches!(flow.path(), Path::SNAT | Path::FOREIGN) => snat_port(live, position),
+        _ => SPARE.first() + position % SPARE.count(),
+    }
+}
+
+#[inline(always)]
+fn snat_port(live: &Live, position: u32) -> u32 {
+    let ranges = live.snat_ranges();
+    let Some(mut position) = position.checked_rem(ranges.iter().map(|range| range.count()).sum()) else { return 0 };
+    for range in ranges {
+        if position < range.count() {
+            return range.first() + position;
+        }
+        position -= range.count();
+    }
+    0
+}
+
+/// Ends the search with a port in `flow`, and the reply's tuple claimed. False if every port is in use.
+#[inline(always)]
+pub fn port_claim(arrival: &Arrival, packet: &Packet, flow: &mut Flow, search: &mut PortSearch) -> bool {
+    let found = port_try(0, arrival, packet, flow, search) || port_search(arrival, packet, flow, search);
+    flow.to.ports = search.reply.ports.reversed();
+    found
+}
+
+global! {
+    fn port_search(arrival: &Arrival, packet: &Packet, flow: &Flow, search: &mut PortSearch) -> bool {
+        (1..TRIES).any(|attempt| {
+            port_advance(flow, search);
+            port_try(attempt, arrival, packet, flow, search)
+        })
+    }
+}
+
+global! {
+    fn port_advance(flow: &Flow, search: &mut PortSearch) -> () {
+        search.position += search.stride;
+        search.try_port(in_range(flow, search.position));
+    }
+}
+
+global! {
+    fn port_try(attempt: u32, arrival: &Arrival, packet: &Packet, flow: &Flow, search: &PortSearch) -> bool {
+        let (reply, port) = (&search.reply, search.reply.ports.dst());
+        // Zero means that there is no port to offer, unless it is the client's own.
+        if (attempt > 0 || flow.is_redirected()) && (port == Port(0) || geneve::is_tunnel_port(port)) {
+            return false;
+        }
+        if arrival.is_trace() {
+            return table::find(reply, arrival.now).is_none();
+        }
+        let Some(record) = flow.handle.record() else { return false };
+        record.sides[1].ports.set(reply.ports.0);
+        match table::claim(flow.handle.reply(), reply) {
+            Ok(()) => true,
+            Err(Clash::BucketFull) => false,
+            Err(Clash::Rival(rival)) => {
+                port_evict(attempt, rival, arrival, packet, flow)
+                    && table::claim(flow.handle.reply(), reply).is_ok()
+            }
+        }
+    }
+}
+
+global! {
+    /// Ends the flow that holds the port, if it is to give way at this attempt.
+    fn port_evict(attempt: u32, rival: Handle, arrival: &Arrival, packet: &Packet, flow: &Flow) -> bool {
+        let Some(holder) = rival.record() else { return false };
+        let word = Word(holder.word.get());
+        let (state, staleness) = (word.state(), Staleness::of(holder, word, arrival.now).0);
+        let own = holder.mark.get() == client_mark(packet.tuple.src.low(), packet.tuple.ports) && state.lingers();
+        let gives_way = if own {
+            true
+        } else if !state.closed() {
+            attempt >= LAST_RESORT_FROM && staleness > param!(hz) / 10
+        } else if flow.service == Service::NONE {
+            // Conntrack, too, lets a connection that is not ours reopen its own tuple at once.
+            true
+        } else {
+            // The older the better: a last ACK that the new SYN overtakes leaves conntrack out of step for good.
+            let quiet = || (param!(hz) >> ((attempt - TAKE_CLOSED_FROM) / TRIES_PER_HALVING)).max(LEAST_QUIET_TICKS);
+            attempt >= LAST_RESORT_FROM || (attempt >= TAKE_CLOSED_FROM && state.has(State::REPLIED) && staleness > quiet())
+        };
+        let evicted = gives_way && table::flow_retire(rival, word);
+        if evicted && !own {
+            report::count(|totals| &mut totals.flows_evicted);
+        }
+        evicted
+    }
+}
+
+/// What a parked flow remembers of its request: enough to know its client again.
+#[inline(always)]
+fn client_mark(source: u32, ports: Ports) -> u32 {
+    source.wrapping_mul(0x9e37_79b1) ^ ports.0
+}
+
+/// Ends an unanswered or lingering flow, found by its request. The backend's side still remembers its source port, so a
+/// closed flow that translates nothing keeps that port.
+#[inline(always)]
+pub fn park(flow: &Flow, now: u64) {
+    if flow.handle.record().is_some_and(|record| record.seize(flow.word)) {
+        cache::seized(flow.handle, flow.word);
+        port_refill(flow);
+        port_publish(flow, now);
+    }
+}
+
+global! {
+    /// Gives a seized flow the request that its backend sees.
+    fn port_refill(flow: &Flow) -> Option<()> {
+        let (table, place, record) = (flow.handle.table(), flow.handle.place(), flow.handle.record()?);
+        table.unindex(record, place);
+        let request = &record.sides[0];
+        let contents = Contents {
+            traits: Traits::of(flow.to.kind, Path::FOREIGN, FlowFlags::empty()),
+            service: Service::NONE.0,
+            idle: record.idle.get(),
+            mark: client_mark(request.src.get(), Ports(request.ports.get())),
+            touched: record.touched.get(),
+            opened: record.opened.get(),
+        };
+        table.fill(record, place, &contents, [&flow.to, &flow.to.reversed()]);
+        Some(())
+    }
+}
+
+global! {
+    fn port_publish(flow: &Flow, now: u64) -> Option<()> {
+        let word = if flow.word.state().lingers() {
+            flow.word
+        } else {
+            flow.word.with(State(State::LIVE | State::RESET), now + u64::from(UNANSWERED_SECONDS * param!(hz)))
+        };
+        let claim = || table::flow_claim_once(flow.handle, &flow.to);
+        match flow.handle.table().publish(flow.handle.record()?, Holder::Program, word, claim) {
+            Ok(()) => Some(()),
+            Err(_) => table::flow_abandon(flow.handle),
+        }
+    }
+}
+
+/// Whether a reply to this source port could be taken for ours. SNAT never uses the tunnel's port, and a flow held for
+/// it would swallow the tunnel's packets.
+#[inline(always)]
+pub fn is_contested(port: Port) -> bool {
+    !geneve::is_tunnel_port(port)
+        && maps::live().is_some_and(|live| {
+            let [a, b, c, d] = &live.snat_ports;
+            [a, b, c, d, &live.node_ports].into_iter().any(|range| PortRange(range.get()).contains(port.number()))
+        })
+}

@@ -1,0 +1,260 @@
+//! Matching a packet to its flow, and deciding whether the flow still stands.
+
+use lb_common::{
+    flow::{Path, Record, State, Traits, Word},
+    internal::{
+        flags::{AddressFlags, FlowFlags, TcpFlags},
+        lookup::FrontendId,
+        protocol::{Direction, Protocol},
+    },
+    observe::Reason,
+    table::Table,
+};
+
+use super::{
+    Flow, Handle, cache, source_port,
+    table::{self, Flows},
+};
+use crate::{
+    balance::{
+        Pick, PickFlags, backend_set, ejection,
+        frontend::{self, address_is, frontend_of},
+    },
+    kernel::Stop,
+    packet::{Arrival, Packet, Shape, Via},
+    report::{self, Service},
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tracked {
+    /// The packet has no flow, or has just ended the one that it had.
+    Unknown,
+    Known,
+}
+
+outcome!(Tracked, |tracked| tracked as u32, |raw| if raw == 0 { Tracked::Unknown } else { Tracked::Known });
+
+global! {
+    /// Fills `flow` for a packet that this hook is to deliver, and records the packet in the flow's state. `pick`
+    /// learns what the flow's successor should do differently.
+    pub fn track(arrival: &Arrival, packet: &Packet, pick: &mut Pick, flow: &mut Flow) -> Result<Tracked, Stop> {
+        if table::search(|table| track_find(table, arrival.now, packet, flow)).is_none() {
+            return Ok(Tracked::Unknown);
+        }
+        let is_request = flow.direction() == Direction::Request;
+        if arrival.came(Via::TUNNEL) && (!is_request || flow.path() != Path::DNAT) {
+            // The tunnel carries only requests, and says that the backend is here, whatever this node once chose.
+            let outdated = is_request && flow.is_redirected() && packet.opens();
+            return Ok(if outdated { end(arrival, packet, flow) } else { Tracked::Unknown });
+        }
+        if !is_request && packet.flags.is_syn() && flow.word.state().closed() {
+            return Ok(end(arrival, packet, flow));
+        }
+        if !flow.is_handled_at(arrival.hook) {
+            return Err(Stop::PASS);
+        }
+        if is_request && packet.opens() && !stands(arrival, packet, pick, flow) {
+            return Ok(end(arrival, packet, flow));
+        }
+        pick.flags |= PickFlags::KNOWN_FLOW;
+        let first_answer = flow.direction() == Direction::Reply
+            && flow.traits.flags().contains(FlowFlags::EJECTION)
+            && flow.word.state() == State::UNANSWERED;
+        // The client would give up. Hearing nothing, it repeats its SYN, and that goes to another backend.
+        if first_answer && packet.is(Shape::UNREACHABLE) {
+            return Err(Stop::drop(Reason::BackendUnreachable));
+        }
+        if !arrival.is_trace() && !packet.is(Shape::HEADLESS) {
+            if first_answer {
+                track_answer(packet, flow);
+            }
+            // The two directions may run on two CPUs, and neither's news may be lost.
+            (0..3).any(|_| advance(flow, packet.flags, arrival.now));
+        }
+        Ok(Tracked::Known)
+    }
+}
+
+global! {
+    fn track_find(table: Flows, now: u64, packet: &Packet, flow: &mut Flow) -> Option<()> {
+        *flow = table.read(&table.find(&packet.tuple, now)?, &packet.tuple)?;
+        Some(())
+    }
+}
+
+/// Whether a request that could open a flow belongs to the one that it found.
+#[inline(always)]
+fn stands(arrival: &Arrival, packet: &Packet, pick: &mut Pick, flow: &Flow) -> bool {
+    match packet.protocol {
+        Protocol::Tcp if flow.word.state().has(State::ESTABLISHED) => track_syn_on_established(arrival, packet, flow),
+        Protocol::Tcp => track_syn_on_half_open(arrival, packet, pick, flow),
+        Protocol::Udp => track_datagram(arrival, packet, flow),
+    }
+}
+
+/// Ends the flow, so that the packet opens another.
+#[inline(always)]
+fn end(arrival: &Arrival, packet: &Packet, flow: &Flow) -> Tracked {
+    if arrival.is_trace() {
+        return Tracked::Unknown;
+    }
+    let backend_remembers = match packet.protocol {
+        Protocol::Tcp => flow.word.state() == State::UNANSWERED || flow.word.state().lingers(),
+        Protocol::Udp => false,
+    };
+    if backend_remembers && flow.path() == Path::SNAT && flow.direction() == Direction::Request {
+        source_port::park(flow, arrival.now);
+    } else {
+        table::flow_retire(flow.handle, flow.word);
+    }
+    Tracked::Unknown
+}
+
+/// Whether enough time has passed since `tick` for a SYN to be a retransmission, and not a copy or a second hook.
+#[inline(always)]
+fn long_since(tick: u32, now: u64) -> bool {
+    (now as u32).wrapping_sub(tick) as i32 >= (param!(hz) / 2) as i32
+}
+
+global! {
+    fn track_syn_on_half_open(arrival: &Arrival, packet: &Packet, pick: &mut Pick, flow: &Flow) -> bool {
+        let Some(record) = flow.handle.record().filter(|record| record.mark.get() == packet.sequence) else {
+            return false;
+        };
+        if flow.word.state() != State::UNANSWERED || !long_since(record.opened.get(), arrival.now) || arrival.is_trace() {
+            return true;
+        }
+        pick.backend = flow.to.destination();
+        if flow.traits.flags().contains(FlowFlags::EJECTION) {
+            pick.flags |= PickFlags::RETRY;
+            ejection::failed(&pick.backend, flow.service);
+            report::count(|totals| &mut totals.retries);
+        } else if flow.path() == Path::SNAT {
+            // Conntrack on the backend's node may hold a handshake of the port's last user, and drop the answer.
+            pick.flags |= PickFlags::NEW_PORT;
+        }
+        !pick.has(PickFlags::RETRY | PickFlags::NEW_PORT)
+    }
+}
+
+/// A SYN on an established flow goes to its backend, which sorts it out. Only when the backend says nothing, and the
+/// client tries again, is the old connection taken for dead.
+#[inline(always)]
+fn track_syn_on_established(arrival: &Arrival, packet: &Packet, flow: &Flow) -> bool {
+    let state = flow.word.state();
+    if state.closed() || state.has(State::FINISHED) {
+        return false;
+    }
+    let is_repeat = flow.handle.record().is_some_and(|record| record.mark.get() == packet.sequence);
+    let may_connect = is_repeat
+        || flow.service == Service::NONE
+        || frontend_of(&packet.tuple).is_some_and(|frontend| track_is_chosen(frontend, flow));
+    may_connect && track_doubt(arrival, packet, flow)
+}
+
+global! {
+    /// Whether the flow's backend may get a new connection. If not, its address may by now be another Service's.
+    fn track_is_chosen(id: FrontendId, flow: &Flow) -> bool {
+        let has = |set| backend_set::find(set, &flow.to.destination()).is_some();
+        frontend::get(id).is_some_and(|frontend| has(frontend.internal) || has(frontend.external))
+    }
+}
+
+global! {
+    /// Notes a SYN on an established flow. False if an earlier one has gone unanswered.
+    fn track_doubt(arrival: &Arrival, packet: &Packet, flow: &Flow) -> bool {
+        let (word, state, Some(record)) = (flow.word, flow.word.state(), flow.handle.record()) else { return false };
+        if state.has(State::DOUBTED) {
+            return !long_since(record.touched.get(), arrival.now);
+        }
+        let doubted = word.with(State(state.0 | State::DOUBTED), word.deadline());
+        if record.mark.get() != packet.sequence && !arrival.is_trace() && record.word.replace(word.0, doubted.0) {
+            record.touched.set(arrival.now as u32);
+            if state == State::OPEN {
+                cache::cache_forget(flow.handle);
+            }
+        }
+        true
+    }
+}
+
+/// Whether a datagram's backend still serves, and the address that it is reached from is still this node's.
+#[inline(always)]
+fn track_datagram(arrival: &Arrival, packet: &Packet, flow: &Flow) -> bool {
+    if flow.handle.record().is_some_and(|record| record.mark.get() == arrival.epoch) {
+        return true;
+    }
+    let stands = flow.service == Service::NONE
+        || frontend_of(&packet.tuple).is_some_and(|frontend| track_is_serving(frontend, flow));
+    if stands {
+        flow.handle.record().inspect(|record| record.set_mark(flow.word, arrival.epoch));
+    }
+    stands
+}
+
+global! {
+    fn track_is_serving(id: FrontendId, flow: &Flow) -> bool {
+        frontend::get(id).is_some_and(|frontend| backend_set::find(frontend.serving, &flow.to.destination()).is_some())
+            && (flow.path() != Path::SNAT || address_is(&flow.to.src, AddressFlags::LOCAL))
+    }
+}
+
+global! {
+    /// Counts a flow's first reply for or against its backend.
+    fn track_answer(packet: &Packet, flow: &Flow) -> () {
+        if packet.flags.contains(TcpFlags::RST) {
+            ejection::failed(&packet.tuple.source(), flow.service);
+        } else if packet.flags.is_syn_ack() {
+            ejection::answered(&packet.tuple.source(), flow.service);
+        }
+    }
+}
+
+/// Records a packet in the state and deadline of its flow. False if another CPU changed them first.
+#[inline(always)]
+pub fn advance(flow: &Flow, flags: TcpFlags, now: u64) -> bool {
+    match track_advance(flow.handle, flow.word, flags, now) {
+        Advance::LostRace => return false,
+        Advance::LeftOpen => _ = cache::cache_forget(flow.handle),
+        Advance::Done => {}
+    }
+    true
+}
+
+enum Advance {
+    Done,
+    /// The flow was [`State::OPEN`], and now is not.
+    LeftOpen,
+    LostRace,
+}
+
+outcome!(Advance, |advance| advance as u32, |raw| match raw {
+    0 => Advance::Done,
+    1 => Advance::LeftOpen,
+    _ => Advance::LostRace,
+});
+
+global! {
+    fn track_advance(handle: Handle, seen: Word, flags: TcpFlags, now: u64) -> Advance {
+        let Some(record) = handle.record() else { return Advance::Done };
+        let word = Word(record.word.get());
+        let Some(next) = next_word(record, word, handle.direction(), flags, now).filter(|_| word.same_flow(seen)) else {
+            return Advance::Done;
+        };
+        if !record.word.replace(word.0, next.0) {
+            return Advance::LostRace;
+        }
+        record.touched.set(now as u32);
+        if word.state() == State::OPEN && next.state() != State::OPEN { Advance::LeftOpen } else { Advance::Done }
+    }
+}
+
+/// None if the packet changes neither the state nor the deadline.
+#[inline(always)]
+fn next_word(record: &Record, word: Word, direction: Direction, flags: TcpFlags, now: u64) -> Option<Word> {
+    let traits = Traits(record.traits.get());
+    let protocol = traits.kind().transport()?;
+    let state = word.state().next(protocol, traits.path(), direction, flags);
+    let limit = state.idle_limit(protocol, record.idle.get(), param!(hz));
+    (state != word.state() || word.deadline() < now + u64::from(limit)).then(|| word.renewed(state, now, limit))
+}

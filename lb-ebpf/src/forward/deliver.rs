@@ -1,0 +1,157 @@
+//! Carrying out a flow in the full path, for a packet of any shape.
+
+use lb_common::{
+    flow::Path,
+    internal::flags::{DeviceFlags, FlowFlags},
+    observe::Reason,
+};
+
+use super::{
+    next_hop::{self, Hop, NO_ROUTE, Route},
+    transmit::{self, added_length, can_transmit, hand_on, wire_length},
+};
+use crate::{
+    flow::Flow,
+    kernel::{Context, ETHERNET, Hook, Ingress, Skb, Stop, Verdict, Xdp},
+    packet::{
+        Arrival, Packet, Quotation, Shape, geneve,
+        icmp::{self, Sender},
+        mss,
+        rewrite::{self, Ttl},
+    },
+};
+
+pub const REWRITE_FAILED: Stop = Stop::drop(Reason::RewriteFailed);
+
+/// For a flow that is redirected: fills `route.hop`, and does the checks that the stack would.
+#[inline(always)]
+pub fn find_hop<H: Hook>(
+    hook: H,
+    arrival: &Arrival,
+    packet: &Packet,
+    flow: &mut Flow,
+    route: &mut Route,
+) -> Result<(), Stop> {
+    if !flow.is_handled_at(H::PLACE) {
+        return Err(Stop::PASS);
+    }
+    if H::IS_EGRESS || !flow.is_redirected() {
+        return Ok(());
+    }
+    // Opening the flow may have routed it already.
+    if !route.hop.is_known() && next_hop::from_cache(flow.hop, arrival.now, &mut route.hop).is_none() {
+        route.hop.forget();
+        next_hop::look_up(hook, arrival, flow, route).map_err(|_| NO_ROUTE)?;
+        if let Some(record) = flow.handle.record().filter(|_| !arrival.is_trace()) {
+            record.set_hop(flow.direction(), flow.word, flow.hop);
+        }
+    }
+    if !can_transmit::<H>(&route.hop) {
+        return Err(Stop::PASS);
+    }
+    if flow.path() != Path::DSR && packet.ttl() <= 1 {
+        return Err(Stop::refuse(Reason::TtlExpired));
+    }
+    check_size(hook, packet, flow, &mut route.hop)
+}
+
+/// On failure, `hop.mtu` is what to tell the sender.
+#[inline(always)]
+pub fn check_size<H: Hook>(hook: H, packet: &Packet, flow: &Flow, hop: &mut Hop) -> Result<(), Stop> {
+    let added = added_length(flow, packet.family());
+    // An overlay fragments its own outer packet, which is as good as fragmenting this one.
+    let absorbed = packet.is(Shape::MAY_FRAGMENT) && hop.device_is(DeviceFlags::OVERLAY);
+    if absorbed || wire_length(hook, packet) + added <= hop.mtu.into() {
+        return Ok(());
+    }
+    hop.mtu = hop.mtu.saturating_sub(added as u16);
+    Err(Stop::refuse(Reason::TooBig))
+}
+
+#[inline(always)]
+pub fn ensure_ethernet(skb: Skb, packet: &mut Packet) -> Option<()> {
+    if packet.l3 == 0 {
+        skb.add_ethernet()?;
+        packet.l3 = ETHERNET;
+    }
+    Some(())
+}
+
+/// Rewrites the packet, counts it, and gives the verdict that sends it on.
+#[inline(always)]
+pub fn deliver<H: Hook>(
+    hook: H,
+    packet: &mut Packet,
+    quotation: &mut Quotation,
+    flow: &Flow,
+    hop: &Hop,
+) -> Result<Verdict, Stop> {
+    let verdict = match hook.context() {
+        Context::Xdp(xdp) => deliver_in_xdp(xdp, packet, flow).and_then(|()| transmit::transmit(hook, hop)),
+        Context::Tc(skb) if H::IS_INGRESS && flow.is_redirected() => redirect(skb, packet, quotation, flow, hop),
+        Context::Tc(skb) => through_stack(hook, skb, packet, quotation, flow),
+    };
+    let verdict = verdict.ok_or(REWRITE_FAILED)?;
+    flow.count_packet(H::PLACE, packet.length);
+    Ok(verdict)
+}
+
+#[inline(always)]
+fn redirect(skb: Skb, packet: &mut Packet, quotation: &mut Quotation, flow: &Flow, hop: &Hop) -> Option<Verdict> {
+    if flow.path() == Path::DSR {
+        deliver_encapsulate(skb, packet, flow)?;
+    } else {
+        translate(skb, packet, quotation, flow, Ttl::Decrement)?;
+    }
+    ensure_ethernet(skb, packet)?;
+    transmit::transmit(Ingress::new(skb), hop)
+}
+
+#[inline(always)]
+fn through_stack<H: Hook>(
+    hook: H,
+    skb: Skb,
+    packet: &Packet,
+    quotation: &mut Quotation,
+    flow: &Flow,
+) -> Option<Verdict> {
+    if H::IS_EGRESS && packet.flags.is_syn_ack() && flow.traits.flags().contains(FlowFlags::CLAMP_MSS) {
+        mss::clamp_mss(skb, packet);
+    }
+    translate(skb, packet, quotation, flow, Ttl::Keep)?;
+    if H::IS_INGRESS && flow.path() == Path::HAIRPIN {
+        skb.swap_macs(packet.l3).map(|()| skb.transmit(skb.ifindex()))
+    } else {
+        Some(hand_on(hook))
+    }
+}
+
+#[inline(always)]
+fn translate(skb: Skb, packet: &Packet, quotation: &mut Quotation, flow: &Flow, ttl: Ttl) -> Option<()> {
+    if !packet.is(Shape::ICMP_ERROR) {
+        return deliver_translate(skb, packet, flow, ttl);
+    }
+    let sender = if matches!(flow.path(), Path::SNAT | Path::HAIRPIN) { Sender::Flow } else { Sender::Router };
+    icmp::translate(skb, packet, quotation, &flow.to, ttl, sender)
+}
+
+global! {
+    fn deliver_translate(skb: Skb, packet: &Packet, flow: &Flow, ttl: Ttl) -> Option<()> {
+        if flow.to == packet.tuple {
+            return Some(());
+        }
+        by_family!(packet, |family| rewrite::translate(Ingress::new(skb), packet, &flow.to, ttl, family))
+    }
+}
+
+global! {
+    fn deliver_encapsulate(skb: Skb, packet: &Packet, flow: &Flow) -> Option<()> {
+        by_family!(packet, |family| geneve::encapsulate(Ingress::new(skb), packet, &flow.to, family))
+    }
+}
+
+global! {
+    fn deliver_in_xdp(xdp: Xdp, packet: &Packet, flow: &Flow) -> Option<()> {
+        by_family!(packet, |family| transmit::translate_or_encapsulate(xdp, packet, flow, family))
+    }
+}

@@ -1,0 +1,156 @@
+//! What to do with a packet that has no flow: whose it is, which backend it gets, and by which path.
+
+use lb_common::{
+    flow::{Path, Traits},
+    hash::Hash,
+    internal::{
+        flags::{AddressFlags, DeviceFlags, FlowFlags, FrontendFlags},
+        protocol::{Algorithm, Protocol},
+    },
+    observe::Reason,
+    plan::Frontend,
+    tuple::{Addr, ICMPV6, Tuple, UDP},
+};
+
+use crate::{
+    balance::{
+        Pick, PickFlags, backend_set,
+        frontend::{self, address_is, whole_address},
+        pick_backend,
+    },
+    flow::Flow,
+    kernel::{Stop, maps},
+    packet::{Arrival, Packet, Shape, geneve},
+    report::Service,
+};
+
+const NEIGHBOUR_SOLICITATION: u8 = 135;
+const SCTP: u8 = 132;
+
+/// Whether the pick is for direct server return, under which every node must make the same.
+#[inline(always)]
+fn is_direct_return(pick: &Pick) -> bool {
+    match pick.algorithm {
+        Algorithm::Maglev => true,
+        Algorithm::Random => false,
+    }
+}
+
+global! {
+    /// Fills in the question for `pick.frontend`, if the packet can open a flow to it.
+    pub fn ask_for_backend(arrival: &Arrival, packet: &Packet, pick: &mut Pick) -> Result<(), Stop> {
+        let (frontend, source) = (pick.frontend().ok_or(Stop::PASS)?, &packet.tuple.src);
+        if arrival.on(DeviceFlags::POD) || address_is(source, AddressFlags::POD) {
+            pick.flags |= PickFlags::INTERNAL;
+        } else if frontend.uses(FrontendFlags::DSR)
+            && arrival.on(DeviceFlags::OUTSIDE)
+            && !address_is(source, AddressFlags::NODE)
+        {
+            pick.algorithm = Algorithm::Maglev;
+        }
+        if !packet.opens() {
+            mid_flow(packet, frontend, pick)?;
+        }
+        pick.client = *source;
+        pick.hash = match pick.algorithm {
+            Algorithm::Maglev => backend_set::maglev_hash(frontend, &packet.tuple),
+            Algorithm::Random => {
+                let salt = if pick.has(PickFlags::RETRY) { arrival.now as u32 } else { 0 };
+                Hash::tuple(!param!(seed), &packet.tuple).with(packet.sequence, salt).with(0, 0).0
+            }
+        };
+        let has_handshake = match packet.protocol {
+            Protocol::Tcp => true,
+            Protocol::Udp => false,
+        };
+        if frontend.uses(FrontendFlags::EJECTION) && has_handshake && !is_direct_return(pick) {
+            pick.flags |= PickFlags::MAY_TRY;
+        }
+        Ok(())
+    }
+}
+
+/// For a packet to a frontend that has no flow and cannot open one.
+#[inline(always)]
+fn mid_flow(packet: &Packet, frontend: &Frontend, pick: &Pick) -> Result<(), Stop> {
+    if !frontend::admits(frontend, &packet.tuple.src) {
+        return Err(Stop::drop(Reason::SourceNotAllowed));
+    }
+    let is_fragment = packet.protocol.is_connectionless() && !packet.is(Shape::ICMP_ERROR);
+    match (is_fragment, is_direct_return(pick)) {
+        // The rest of a datagram can follow its first fragment without a flow.
+        (true, true) => Ok(()),
+        (true, false) => Err(Stop::drop(Reason::FragmentUnmatched)),
+        (false, true) => Err(Stop::SECOND_CHANCE),
+        (false, false) if packet.is(Shape::ICMP_ERROR) => Err(Stop::PASS),
+        (false, false) => Err(Stop::STRAY),
+    }
+}
+
+global! {
+    /// [`pick_backend`], unless the flow only needs another source port.
+    pub fn pick_for_packet(pick: &mut Pick) -> Result<(), Stop> {
+        if pick.has(PickFlags::NEW_PORT) { Ok(()) } else { pick_backend(pick) }
+    }
+}
+
+global! {
+    /// Points `flow` at the backend that was picked. An SNAT path is provisional until it is routed.
+    pub fn choose_path(arrival: &Arrival, packet: &Packet, pick: &Pick, flow: &mut Flow) -> Result<(), Stop> {
+        let (tuple, backend, live) = (&packet.tuple, &pick.backend, maps::live().ok_or(Stop::PASS)?);
+        // A Service must not be a way into the tunnel, with a Node's address.
+        if geneve::is_tunnel_port(backend.port)
+            && tuple.kind.protocol() == UDP
+            && live.tunnel_open.get() != 0
+            && address_is(&backend.address, AddressFlags::NODE | AddressFlags::LOCAL)
+        {
+            return Err(Stop::drop(Reason::TunnelSource));
+        }
+        let (path, source) = if arrival.on(DeviceFlags::POD) {
+            if backend.address == tuple.src { (Path::HAIRPIN, &tuple.dst) } else { (Path::DNAT, &tuple.src) }
+        } else if backend_set::is_local(backend) {
+            (Path::DNAT, &tuple.src)
+        } else if is_direct_return(pick)
+            && live.primary(tuple.kind.v6()) != Addr([0; 4])
+            && let Some(node) = pick.member.and_then(|member| member.node(pick.set))
+        {
+            (Path::DSR, node)
+        } else {
+            (Path::SNAT, &tuple.src)
+        };
+        let mut flags = FlowFlags::empty();
+        flags.set(FlowFlags::EJECTION, pick.has(PickFlags::MAY_TRY));
+        flags.set(FlowFlags::CLAMP_MSS, is_direct_return(pick));
+        set_path(flow, packet, pick, path, source, flags);
+        Ok(())
+    }
+}
+
+/// Points `flow` at `pick.backend`.
+#[inline(always)]
+pub fn set_path(flow: &mut Flow, packet: &Packet, pick: &Pick, path: Path, source: &Addr, flags: FlowFlags) {
+    let service = Service(pick.frontend().map_or(0, |frontend| frontend.service));
+    let to = Tuple { src: *source, ..Tuple::new(packet.tuple.source(), pick.backend, packet.tuple.kind) };
+    *flow = Flow::new(to, Traits::of(packet.tuple.kind, path, flags), service);
+}
+
+global! {
+    /// For a packet that no frontend takes: its address may still be ours.
+    pub fn unclaimed(packet: &Packet) -> Stop {
+        let protocol = packet.tuple.kind.protocol();
+        if protocol == SCTP {
+            return Stop::PASS;
+        }
+        let Some(whole) = whole_address(&packet.tuple) else { return Stop::PASS };
+        let refused = whole.uses(FrontendFlags::REFUSES) && packet.opens();
+        if !(refused || whole.uses(FrontendFlags::ENDS_HERE)) || address_is(&packet.tuple.dst, AddressFlags::LOCAL) {
+            Stop::PASS
+        } else if refused {
+            Stop::refuse(Reason::UndefinedPort)
+        } else if protocol == ICMPV6 && packet.icmp_type == NEIGHBOUR_SOLICITATION {
+            Stop::HIDE
+        } else {
+            Stop::drop(Reason::UndefinedPort)
+        }
+    }
+}

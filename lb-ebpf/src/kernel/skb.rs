@@ -1,0 +1,214 @@
+//! A packet in TC, and the helpers that read, change and send it.
+
+use core::num::NonZeroU32;
+
+use aya_ebpf::bindings::{__sk_buff, BPF_F_INGRESS, BPF_F_RECOMPUTE_CSUM, bpf_adj_room_mode};
+
+use super::{ETHERNET, Verdict};
+
+/// A socket buffer. It is written only through helpers: one direct write anywhere in a program makes the kernel copy
+/// every cloned packet that passes, ours or not.
+#[derive(Clone, Copy)]
+pub struct Skb(pub *mut __sk_buff);
+
+argument!(Skb as *mut __sk_buff, |skb| skb.0, |raw| Some(Skb(raw)));
+
+/// What one hook tells the next of a packet. It travels in `tc_index`, which leaves the mark to the CNI.
+#[derive(Clone, Copy)]
+pub enum Note {
+    /// For egress, on every device until the packet next arrives: there is nothing more to do.
+    Finished = 0xfa11,
+    /// For egress: the packet is for a frontend and has no flow.
+    Stray = 0xfa12,
+    /// For ingress: the packet is arriving again, or at its device's bridge.
+    Translated = 0xfa1a,
+}
+
+/// The key under which `explain` looks for its answer.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct TraceKey(pub NonZeroU32);
+
+#[inline(always)]
+fn done(result: i64) -> Option<()> {
+    (result == 0).then_some(())
+}
+
+impl Skb {
+    #[inline(always)]
+    pub fn length(self) -> u32 {
+        field!(self.0, len)
+    }
+
+    #[inline(always)]
+    pub fn ifindex(self) -> u32 {
+        field!(self.0, ifindex)
+    }
+
+    #[inline(always)]
+    pub fn ether_type(self) -> u16 {
+        field!(self.0, protocol) as u16
+    }
+
+    /// Whether it is a VLAN's. A tag with no VLAN in it gives only a priority.
+    #[inline(always)]
+    pub fn has_vlan(self) -> bool {
+        field!(self.0, vlan_present) != 0 && field!(self.0, vlan_tci) & 0xfff != 0
+    }
+
+    /// The payload of each segment that this packet stands for, or zero.
+    #[inline(always)]
+    pub fn segment_size(self) -> u32 {
+        field!(self.0, gso_size)
+    }
+
+    #[inline(always)]
+    pub fn has_note(self, note: Note) -> bool {
+        field!(self.0, tc_index) == note as u32
+    }
+
+    #[inline(always)]
+    pub fn set_note(self, note: Note) {
+        set_field!(self.0, note as u32, tc_index);
+    }
+
+    #[inline(always)]
+    pub fn take_note(self, note: Note) -> bool {
+        let present = self.has_note(note);
+        if present {
+            set_field!(self.0, 0, tc_index);
+        }
+        present
+    }
+
+    /// Some in a test run that knows the secret.
+    #[inline(always)]
+    pub fn trace_request(self) -> Option<TraceKey> {
+        let secret = param!(secret);
+        if field!(self.0, cb[0]) == secret as u32 && field!(self.0, cb[1]) == (secret >> 32) as u32 {
+            NonZeroU32::new(field!(self.0, cb[2])).map(TraceKey)
+        } else {
+            None
+        }
+    }
+
+    /// Hands a number back from a test run.
+    #[inline(always)]
+    pub fn set_answer(self, answer: u64) {
+        set_field!(self.0, answer as u32, cb[0]);
+        set_field!(self.0, (answer >> 32) as u32, cb[1]);
+    }
+
+    #[inline(always)]
+    pub fn socket_cookie(self) -> u64 {
+        helper!(bpf_get_socket_cookie(self.0.cast()))
+    }
+
+    #[inline(always)]
+    pub fn load<T: Copy>(self, offset: u32) -> Option<T> {
+        let mut value = core::mem::MaybeUninit::<T>::uninit();
+        done(helper!(bpf_skb_load_bytes(self.0.cast(), offset, value.as_mut_ptr().cast(), size_of::<T>() as u32)))?;
+        // SAFETY: the helper filled it, and only integers and arrays of them are loaded.
+        Some(unsafe { value.assume_init() })
+    }
+
+    /// Fills the first `length` bytes of `buffer`.
+    #[inline(always)]
+    pub fn load_into(self, offset: u32, buffer: &mut [u32], length: u32) -> Option<()> {
+        let length = bounded(length, size_of_val(buffer))?;
+        done(helper!(bpf_skb_load_bytes(self.0.cast(), offset, buffer.as_mut_ptr().cast(), length)))
+    }
+
+    /// Writes bytes whose change a checksum in the packet makes up for.
+    #[inline(always)]
+    pub fn store<T>(self, offset: u32, value: &T) -> Option<()> {
+        done(helper!(bpf_skb_store_bytes(self.0, offset, (&raw const *value).cast(), size_of::<T>() as u32, 0)))
+    }
+
+    /// Writes the first `length` bytes, and keeps up the sum that a NIC may have taken of the whole packet.
+    #[inline(always)]
+    pub fn store_summed(self, offset: u32, words: &[u32], length: u32) -> Option<()> {
+        let length = bounded(length, size_of_val(words))?;
+        done(helper!(bpf_skb_store_bytes(self.0, offset, words.as_ptr().cast(), length, BPF_F_RECOMPUTE_CSUM.into())))
+    }
+
+    /// Mends a TCP, UDP or ICMP checksum in whichever state of offload it is.
+    #[inline(always)]
+    pub fn mend_checksum(self, offset: u32, old: u32, new: u32, flags: u32) -> Option<()> {
+        done(helper!(bpf_l4_csum_replace(self.0, offset, old.into(), new.into(), flags.into())))
+    }
+
+    /// Adds or removes bytes at the start of the IP packet.
+    #[inline(always)]
+    pub fn adjust_room(self, bytes: i32, flags: u32) -> Option<()> {
+        done(helper!(bpf_skb_adjust_room(self.0, bytes, bpf_adj_room_mode::BPF_ADJ_ROOM_MAC, flags.into())))
+    }
+
+    #[inline(always)]
+    pub fn set_length(self, length: u32) -> Option<()> {
+        done(helper!(bpf_skb_change_tail(self.0, length, 0)))
+    }
+
+    /// Gives an Ethernet header, with no addresses yet, to a packet that has none.
+    #[inline(always)]
+    pub fn add_ethernet(self) -> Option<()> {
+        done(helper!(bpf_skb_change_head(self.0, ETHERNET, 0)))?;
+        self.store(ETHERNET - 2, &self.ether_type())
+    }
+
+    /// Lets packet sockets see the packet, and keeps the IP stack from routing it.
+    #[inline(always)]
+    pub fn hide_from_stack(self) {
+        const PACKET_OTHERHOST: u32 = 3;
+        helper!(bpf_skb_change_type(self.0, PACKET_OTHERHOST));
+    }
+
+    #[inline(always)]
+    pub fn transmit(self, ifindex: u32) -> Verdict {
+        self.set_note(Note::Finished);
+        Verdict(helper!(bpf_redirect(ifindex, 0)) as i32)
+    }
+
+    /// Transmits through the kernel's neighbour code, which finds or confirms the next hop's address.
+    #[inline(always)]
+    pub fn transmit_by_neighbour(self, ifindex: u32) -> Verdict {
+        self.set_note(Note::Finished);
+        Verdict(helper!(bpf_redirect_neigh(ifindex, core::ptr::null_mut(), 0, 0)) as i32)
+    }
+
+    #[inline(always)]
+    pub fn transmit_copy(self, ifindex: u32) {
+        self.set_note(Note::Finished);
+        helper!(bpf_clone_redirect(self.0, ifindex, 0));
+    }
+
+    /// Makes the packet arrive on the device that it is passing.
+    #[inline(always)]
+    pub fn turn_back(self) -> Verdict {
+        Verdict(helper!(bpf_redirect(self.ifindex(), BPF_F_INGRESS.into())) as i32)
+    }
+
+    /// Swaps the Ethernet addresses, if the packet has them.
+    #[inline(always)]
+    pub fn swap_macs(self, l3: u32) -> Option<()> {
+        if l3 == 0 {
+            return Some(());
+        }
+        let [a, b, c, d, e, f]: [u16; 6] = self.load(0)?;
+        self.store(0, &[d, e, f, a, b, c])
+    }
+}
+
+/// A length from 1 to `limit`, in a form that the verifier can follow.
+#[inline(always)]
+fn bounded(length: u32, limit: usize) -> Option<u32> {
+    // Hidden from the compiler, which would drop or reshape a check that it can prove.
+    let below = core::hint::black_box(u64::from(length).wrapping_sub(1));
+    (below < limit as u64).then(|| below as u32 + 1)
+}
+
+/// The ones' complement sum of some words.
+#[inline(always)]
+pub fn sum_of(words: &mut [u32]) -> u32 {
+    helper!(bpf_csum_diff(core::ptr::null_mut(), 0, words.as_mut_ptr(), size_of_val(words) as u32, 0)) as u32
+}

@@ -1,0 +1,93 @@
+//! A system call on a socket, as a cgroup hook sees it.
+
+use aya_ebpf::programs::SockAddrContext;
+use lb_common::{
+    internal::protocol::Protocol,
+    memory::SocketRoute,
+    tuple::{Addr, Endpoint, Kind, Port, Tuple},
+};
+
+use crate::kernel::maps;
+
+/// The call, with the address that it names. `V6` is the socket's family, which may differ from that address's.
+pub struct Call<const V6: bool>(pub SockAddrContext);
+
+impl<const V6: bool> Call<V6> {
+    #[inline(always)]
+    pub(super) fn peer(&self) -> Endpoint {
+        let call = self.0.sock_addr;
+        let address = if V6 {
+            Addr([
+                field!(call, user_ip6[0]),
+                field!(call, user_ip6[1]),
+                field!(call, user_ip6[2]),
+                field!(call, user_ip6[3]),
+            ])
+        } else {
+            Addr::v4(field!(call, user_ip4))
+        };
+        Endpoint::new(address, Port(field!(call, user_port) as u16))
+    }
+
+    #[inline(always)]
+    pub(super) fn set_peer(&self, peer: &Endpoint) {
+        let (call, [a, b, c, d]) = (self.0.sock_addr, peer.address.0);
+        if V6 {
+            set_field!(call, a, user_ip6[0]);
+            set_field!(call, b, user_ip6[1]);
+            set_field!(call, c, user_ip6[2]);
+            set_field!(call, d, user_ip6[3]);
+        } else {
+            set_field!(call, d, user_ip4);
+        }
+        set_field!(call, peer.port.0.into(), user_port);
+    }
+
+    /// None for one that is not balanced.
+    #[inline(always)]
+    pub(super) fn protocol(&self) -> Option<Protocol> {
+        Protocol::from_number(field!(self.0.sock_addr, protocol).try_into().ok()?)
+    }
+
+    #[inline(always)]
+    pub(super) fn cookie(&self) -> u64 {
+        helper!(bpf_get_socket_cookie(self.0.sock_addr.cast()))
+    }
+
+    /// The cookie of the socket's network namespace.
+    #[inline(always)]
+    pub(super) fn namespace(&self) -> u64 {
+        helper!(bpf_get_netns_cookie(self.0.sock_addr.cast()))
+    }
+
+    #[inline(always)]
+    pub(super) fn on_host(&self) -> bool {
+        let namespace = self.namespace();
+        maps::live().is_some_and(|live| {
+            namespace == u64::from(live.namespace[0].get()) | u64::from(live.namespace[1].get()) << 32
+        })
+    }
+
+    /// What `connect` chose for this socket.
+    #[inline(always)]
+    pub(super) fn stored_route(&self) -> Option<&'static mut SocketRoute> {
+        // SAFETY: the storage lives as long as the socket.
+        unsafe { maps::CONNECTED.get_ptr_mut(&self.0).as_mut() }
+    }
+
+    #[inline(always)]
+    pub(super) fn store_route(&self, route: &SocketRoute) {
+        // SAFETY: the storage lives as long as the socket.
+        if let Some(stored) = unsafe { maps::CONNECTED.get_or_insert_ptr_mut(&self.0, None).as_mut() } {
+            *stored = *route;
+        }
+    }
+
+    /// The call as a tuple from this node.
+    #[inline(always)]
+    pub(super) fn tuple(&self, protocol: Protocol) -> Option<Tuple> {
+        let peer = self.peer();
+        let v6 = !peer.address.is_v4();
+        Some(Tuple::new(Endpoint::new(maps::live()?.primary(v6), Port(0)), peer, Kind::new(v6, protocol.number())))
+    }
+}

@@ -1,0 +1,141 @@
+//! Choosing where a socket's call goes, and remembering that for its next datagram and for the answers.
+
+use lb_common::{
+    hash::Hash,
+    internal::{
+        flags::{AddressFlags, FrontendFlags},
+        lookup::FrontendId,
+        protocol::Algorithm,
+    },
+    memory::{SocketKey, SocketRoute},
+    observe::{Hook as Place, Reason},
+    plan::Blob,
+    tuple::{Addr, Endpoint, Port, Tuple},
+};
+
+use crate::{
+    balance::{
+        Pick, PickFlags, backend_set,
+        frontend::{self, address_is, whole_address},
+        pick_backend,
+    },
+    kernel::{self, Stop, maps},
+    report::{self, Service},
+};
+
+/// The agent reaches the API server from threads of this name, and must not depend on itself to do so.
+const AGENT_THREAD: u128 = u128::from_le_bytes(*b"fairlead-source\0");
+
+#[inline(always)]
+pub fn unconnected(key: &SocketKey) -> Option<&'static mut SocketRoute> {
+    maps::value(maps::UDP_SOCKETS.get_ptr_mut(key))
+}
+
+#[inline(always)]
+fn generation() -> u32 {
+    param!(secret) as u32
+}
+
+/// During an upgrade two generations see the same call, and the second sees only the backend that the first chose.
+#[inline(always)]
+pub fn is_from_other_generation(route: &SocketRoute) -> bool {
+    route.writer != generation() && (maps::now() as u32).wrapping_sub(route.written) <= 2
+}
+
+/// Marks a route as this generation's, and counts the call.
+#[inline(always)]
+fn sign(route: &mut SocketRoute) {
+    (route.written, route.writer) = (maps::now() as u32, generation());
+    report::count(|totals| &mut totals.packets[Place::Socket as usize]);
+}
+
+#[inline(always)]
+fn is_agent() -> bool {
+    let mut name = [0_u64; 2];
+    helper!(bpf_get_current_comm(name.as_mut_ptr().cast(), size_of_val(&name) as u32));
+    name[0] == AGENT_THREAD as u64 && name[1] == (AGENT_THREAD >> 64) as u64
+}
+
+/// Fills in the route's backend for a call by the host, or says why not.
+#[inline(always)]
+pub fn choose_for_host(frontend: Option<FrontendId>, tuple: &Tuple, route: &mut SocketRoute) -> Result<(), Stop> {
+    if (frontend.is_none() && !socket_is_refused(tuple)) || is_agent() {
+        return Err(Stop::PASS);
+    }
+    let chosen = frontend.map_or(Err(Stop::refuse(Reason::UndefinedPort)), |id| socket_pick(id, &tuple.src, route));
+    if let Some(reason) = chosen.err().and_then(Stop::reason) {
+        report::call_denied(reason, tuple);
+    }
+    chosen
+}
+
+/// What depends on the pod's address, and any refusal, is left to TC.
+#[inline(always)]
+pub fn choose_for_pod(id: FrontendId, tuple: &Tuple, route: &mut SocketRoute) -> Result<(), Stop> {
+    let simple = frontend::get(id).is_some_and(|frontend| {
+        frontend.affinity == 0 && frontend.sources == Blob::NONE && !frontend.uses(FrontendFlags::EJECTION)
+    });
+    if simple && socket_pick(id, &tuple.src, route).is_ok() { Ok(()) } else { Err(Stop::PASS) }
+}
+
+global! {
+    /// For a destination that is no frontend.
+    fn socket_is_refused(tuple: &Tuple) -> bool {
+        whole_address(tuple).is_some_and(|whole| whole.uses(FrontendFlags::REFUSES))
+            && !address_is(&tuple.dst, AddressFlags::LOCAL)
+    }
+}
+
+global! {
+    fn socket_pick(id: FrontendId, client: &Addr, route: &mut SocketRoute) -> Result<(), Stop> {
+        let mut pick = Pick {
+            hash: Hash(0).with(kernel::random(), 0).0,
+            client: *client,
+            frontend: Some(id),
+            algorithm: Algorithm::Random,
+            flags: PickFlags::INTERNAL,
+            backend: Endpoint::default(),
+            set: Blob::NONE,
+            member: None,
+        };
+        pick_backend(&mut pick)?;
+        route.backend = Endpoint::new(pick.backend.address, pick.backend.port);
+        sign(route);
+        report::connection(Service(pick.frontend().map_or(0, |frontend| frontend.service)));
+        Ok(())
+    }
+}
+
+global! {
+    /// Keeps a socket's datagrams for one frontend with one backend, for as long as that serves. A connected socket
+    /// hears no other, and has it in `route` already.
+    pub fn socket_recall(cookie: u64, id: FrontendId, route: &mut SocketRoute) -> Option<()> {
+        if route.backend.port == Port(0) {
+            route.backend = unconnected(&SocketKey::new(cookie, route.frontend, SocketKey::FRONTEND))?.backend;
+        }
+        backend_set::find(frontend::get(id)?.serving, &route.backend)?;
+        sign(route);
+        Some(())
+    }
+}
+
+global! {
+    /// Files a route under one of its ends. `role` is one of [`SocketKey`]'s.
+    pub fn socket_remember(cookie: u64, role: u32, route: &SocketRoute) -> () {
+        let key = SocketKey::new(cookie, if role == SocketKey::FRONTEND { route.frontend } else { route.backend }, role);
+        match unconnected(&key) {
+            Some(earlier) => *earlier = *route,
+            None => drop(maps::UDP_SOCKETS.insert(key, *route, 0)),
+        }
+    }
+}
+
+global! {
+    /// The socket is talking straight to `peer`. If that was its backend, the answers must now show as that backend's.
+    pub fn socket_forget(cookie: u64, peer: &Endpoint) -> () {
+        let key = SocketKey::new(cookie, *peer, SocketKey::BACKEND);
+        if unconnected(&key).is_some_and(|earlier| !is_from_other_generation(earlier)) {
+            let _ = maps::UDP_SOCKETS.remove(key);
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! The backend's end of the DSR tunnel.
+
+use lb_common::{
+    flow::Path,
+    internal::flags::{AddressFlags, DeviceFlags, FlowFlags, FrontendFlags},
+    observe::Reason,
+    tunnel::ONLY_IF_KNOWN,
+};
+
+use crate::{
+    balance::{
+        Pick,
+        backend_set::{self, Member},
+        frontend::address_is,
+    },
+    flow::Flow,
+    forward::path::set_path,
+    kernel::{Skb, Stop, maps},
+    packet::{Arrival, Packet, Quotation, Shape, Via, geneve, header::ip_header, parse::parse_packet},
+};
+
+const MALFORMED: Stop = Stop::drop(Reason::TunnelMalformed);
+const WRONG_SOURCE: Stop = Stop::drop(Reason::TunnelSource);
+const WRONG_BACKEND: Stop = Stop::drop(Reason::TunnelBackend);
+
+global! {
+    /// For a packet to the tunnel's port. If it is in the tunnel, `packet` becomes the one inside.
+    pub fn leave_tunnel(skb: Skb, arrival: &mut Arrival, packet: &mut Packet, quotation: &mut Quotation) -> Result<(), Stop> {
+        if packet.is(Shape::HEADLESS) || maps::live().is_none_or(|live| live.tunnel_open.get() == 0) {
+            return Ok(());
+        }
+        // Masquerading would give a pod's packet a Node's address.
+        if arrival.on(DeviceFlags::POD) {
+            let to_node = address_is(&packet.tuple.dst, AddressFlags::NODE | AddressFlags::LOCAL);
+            return if to_node { Err(WRONG_SOURCE) } else { Ok(()) };
+        }
+        if !geneve::is_ours(skb, packet) || !address_is(&packet.tuple.dst, AddressFlags::LOCAL) {
+            return Ok(());
+        }
+        if !address_is(&packet.tuple.src, AddressFlags::NODE) {
+            return Err(WRONG_SOURCE);
+        }
+        if packet.is(Shape::FIRST_FRAGMENT) || packet.l4 != packet.l3 + ip_header(packet.family()) {
+            return Err(MALFORMED);
+        }
+        geneve::decapsulate(skb, packet, &mut arrival.named).ok_or(MALFORMED)?;
+        arrival.via |= Via::TUNNEL;
+        parse_packet(skb, packet.l3, packet, quotation).ok_or(MALFORMED)?;
+        if packet.is(Shape::PORTLESS) || packet.poses_as_v4() { Err(MALFORMED) } else { Ok(()) }
+    }
+}
+
+global! {
+    /// For a packet out of the tunnel that no flow here has: points `flow` at the backend that the tunnel named.
+    pub fn accept_named_backend(arrival: &Arrival, packet: &Packet, pick: &mut Pick, flow: &mut Flow) -> Result<(), Stop> {
+        let frontend = pick.frontend().filter(|frontend| frontend.uses(FrontendFlags::DSR)).ok_or(WRONG_BACKEND)?;
+        if arrival.named.flags & ONLY_IF_KNOWN != 0 {
+            return Err(Stop::drop(Reason::SecondChanceMiss));
+        }
+        if !packet.opens() {
+            let datagram = packet.protocol.is_connectionless() && packet.is(Shape::LATER_FRAGMENT);
+            return Err(if datagram { Stop::drop(Reason::FragmentUnmatched) } else { Stop::SECOND_CHANCE });
+        }
+        let backend = backend_set::find(frontend.external, &arrival.named).and_then(Member::endpoint);
+        pick.backend = *backend.filter(|backend| backend_set::is_local(backend)).ok_or(WRONG_BACKEND)?;
+        pick.set = frontend.external;
+        set_path(flow, packet, pick, Path::DNAT, &packet.tuple.src, FlowFlags::CLAMP_MSS);
+        Ok(())
+    }
+}
