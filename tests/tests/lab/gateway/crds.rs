@@ -1,9 +1,12 @@
-//! Gateway API's definitions: the published ones from the folder `GATEWAY_API_CRDS`, or else small stand-ins.
+//! Gateway API's definitions: the published ones from the folder `GATEWAY_API_CRDS`, or else stand-ins that
+//! validate and default alike.
 
 use std::{env, fs, io::Write};
 
-use lb_tests::{Api, documents};
+use lb_tests::{Api, Lab, documents, path_of};
 use serde_json::{Value, json};
+
+use super::{CONTROLLER, object, schemas};
 
 const KINDS: [(&str, &str); 5] = [
     ("GatewayClass", "gatewayclasses"),
@@ -39,11 +42,10 @@ fn published(dir: &str) -> Vec<Value> {
     KINDS.map(find).into()
 }
 
-/// It checks nothing and adds no defaults.
 pub fn stand_in((kind, plural): (&str, &str)) -> Value {
     let subresources = if kind == "ReferenceGrant" { json!({}) } else { json!({"status": {}}) };
     let version = |name: &str| {
-        let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        let schema = json!({"openAPIV3Schema": schemas::of(kind)});
         let storage = (name == "v1") != (kind == "ReferenceGrant");
         json!({"name": name, "served": true, "storage": storage, "schema": schema, "subresources": subresources})
     };
@@ -62,4 +64,49 @@ pub fn stand_in((kind, plural): (&str, &str)) -> Value {
             "versions": Vec::from_iter(names.iter().copied().map(version)),
         },
     })
+}
+
+/// Whichever definitions the other tests use, they must be able to catch a wrong object or status.
+#[test]
+fn the_definitions_refuse_what_is_invalid_and_add_defaults() {
+    let lab = Lab::builder().api_server().without_agents().build();
+    let api = lab.api();
+    install(api);
+    let gateway = |listener: &str| {
+        object("Gateway", "default", "edge", &format!("gatewayClassName: fairlead, listeners: [{{{listener}}}]"))
+    };
+    let route =
+        |kind, backend: &str| object(kind, "default", "db", &format!("rules: [{{backendRefs: [{{{backend}}}]}}]"));
+    let grant = |to: &str| {
+        let from = "group: gateway.networking.k8s.io, kind: TCPRoute, namespace: shop";
+        object("ReferenceGrant", "default", "open", &format!("from: [{{{from}}}], to: [{{{to}}}]"))
+    };
+    let class = |controller: &str| object("GatewayClass", "", "fairlead", &format!("controllerName: {controller}"));
+
+    let stored = api.apply(&gateway("name: db, port: 5432, protocol: TCP"));
+    assert_eq!(stored["spec"]["listeners"][0]["allowedRoutes"]["namespaces"]["from"], "Same");
+    assert_eq!(api.apply(&class(CONTROLLER))["status"]["conditions"][0]["reason"], "Pending");
+    api.apply(&grant("group: '', kind: Service"));
+    for kind in ["TCPRoute", "UDPRoute"] {
+        let backend = &api.apply(&route(kind, "name: db, port: 80"))["spec"]["rules"][0]["backendRefs"][0];
+        assert_eq!(*backend, json!({"group": "", "kind": "Service", "name": "db", "port": 80, "weight": 1}));
+    }
+
+    let patch = |path: String, body: &Value| api.send("PATCH", &path, "application/merge-patch+json", body).unwrap();
+    for invalid in [
+        gateway("name: db, port: 0, protocol: TCP"),
+        gateway("name: db, port: 5432, protocol: TCP, hostname: example.com"),
+        class("example.com/another"),
+        grant("kind: Service"),
+        route("TCPRoute", "name: db"),
+        route("UDPRoute", "name: db, port: 80, weight: -1"),
+    ] {
+        let (code, answer) = patch(path_of(&invalid), &invalid);
+        assert_eq!(code, 422, "{invalid} got {answer}");
+    }
+    let condition = json!({"type": "Accepted", "status": "True", "reason": "two words", "message": ""});
+    for status in [json!({"conditions": [condition]}), json!({"addresses": [{"value": "nowhere"}]})] {
+        let (code, answer) = patch(format!("{}/status", path_of(&stored)), &json!({"status": status}));
+        assert_eq!(code, 422, "{status} got {answer}");
+    }
 }

@@ -3,6 +3,7 @@
 mod conformance;
 mod crds;
 mod lifecycle;
+mod schemas;
 mod status;
 
 use std::{
