@@ -15,7 +15,7 @@ use nix::{
 };
 use serde_json::Value;
 
-use crate::{CLUSTER_CIDR, Hook, Host, Node, Process, Source, eventually, fairlead_bin, tool, wait_until};
+use crate::{CLUSTER_CIDR, Hook, Host, Node, Process, Source, eventually, tool, wait_until};
 
 /// Where an agent serves `/readyz`, `/healthz` and `/livez`, as seen from its node.
 pub const HEALTH: SocketAddr = on_loopback(10256);
@@ -78,7 +78,7 @@ impl Agent {
 impl Host {
     /// The binary under test, to be run in this host with a `/sys` that shows the host's own devices.
     pub fn fairlead(&self) -> Command {
-        let mut command = self.command(fairlead_bin());
+        let mut command = self.command(self.binary());
         command.env("NO_COLOR", "1");
         // SAFETY: the closure makes two system calls and does not allocate.
         unsafe {

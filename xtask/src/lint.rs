@@ -23,7 +23,10 @@ pub fn run() -> Result<()> {
     for (name, command) in [
         ("rustfmt", rustfmt.args(["fmt", "--all", "--check"])),
         ("shellcheck", shellcheck.arg(workspace().join(".ci/run"))),
-        ("clippy", clippy.args(["--locked", "--all-targets", "--keep-going", "--", "--deny=warnings"])),
+        (
+            "clippy",
+            clippy.args(["--locked", "--all-targets", "--test=compat", "--keep-going", "--", "--deny=warnings"]),
+        ),
         ("clippy for the BPF target", bpf_clippy.args(["--", "--deny=warnings"])),
     ] {
         shell::step(name);

@@ -4,6 +4,7 @@ mod bench;
 #[path = "../../lb-userspace/build/bpf.rs"]
 mod bpf;
 mod cargo;
+mod compat;
 mod e2e;
 mod lint;
 mod package;
@@ -39,6 +40,11 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         args: Vec<OsString>,
     },
+    /// Upgrade from the released version under traffic, and check that its flags, output and Rust paths are all there.
+    Compat {
+        /// Run only the lab tests with one of these words in their name.
+        filters: Vec<OsString>,
+    },
     /// Measure speed and memory beside kube-proxy and Katran: `cargo xtask bench --quick`, or `-- --help` for more.
     Bench {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
@@ -70,6 +76,7 @@ impl Task {
             Self::Run { args } => shell::run(shell::as_root(cargo::build_release()?)?.arg("run").args(args)),
             Self::Demo => demo(),
             Self::Test { args } => test::run(&args),
+            Self::Compat { filters } => compat::run(&filters),
             Self::Bench { args } => bench::run(&args),
             Self::Soak(args) => soak::run(&args),
             Self::Lint => lint::run(),

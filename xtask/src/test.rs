@@ -50,10 +50,13 @@ pub fn run_with(args: &[OsString], variables: &[(String, String)]) -> Result<()>
     Ok(())
 }
 
-/// False if `args` filter the tests by name, and leave `test` out.
+/// False if `args` leave out the lab's `test`, by naming other tests or the `compat` target.
 fn may_select(args: &[OsString], test: &str) -> bool {
     let words = Vec::from_iter(args.iter().map(|arg| arg.to_string_lossy()));
     let is_value = |at: usize| at > 0 && ["--test", "--package", "-p", "--skip"].contains(&&*words[at - 1]);
+    if (0..words.len()).any(|at| is_value(at) && words[at] == "compat") {
+        return false;
+    }
     let mut filters = (0..words.len()).filter(|&at| !words[at].starts_with('-') && !is_value(at)).peekable();
     filters.peek().is_none() || filters.any(|at| test.contains(&*words[at]))
 }
@@ -84,10 +87,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_filter_by_name_leaves_a_test_out() {
+    fn a_test_is_left_out_only_when_others_are_named() {
         let selects = |line: &str| may_select(&Vec::from_iter(line.split_whitespace().map(Into::into)), "old::stack");
         assert_eq!(["", "--test lab", "--test lab -- dns stack", "-- --skip dns"].map(selects), [true; 4]);
-        assert_eq!(["dns", "--test lab dns -- --nocapture"].map(selects), [false; 2]);
+        assert_eq!(["dns", "--test lab dns -- --nocapture", "--test compat"].map(selects), [false; 3]);
     }
 
     #[test]

@@ -10,13 +10,13 @@ use std::{
     panic,
     path::{Path, PathBuf},
     process::{self, Command, Stdio},
-    sync::Arc,
+    sync::{Arc, Mutex},
     thread,
 };
 
 use nix::sched::{CloneFlags, setns, unshare};
 
-use super::{Cgroup, Sandbox};
+use super::{Cgroup, Sandbox, fairlead_bin};
 use crate::{Dual, Family};
 
 thread_local! {
@@ -34,6 +34,7 @@ struct Inner {
     namespace: File,
     cgroup: Arc<Cgroup>,
     sandbox: Arc<Sandbox>,
+    binary: Mutex<Option<PathBuf>>,
 }
 
 impl Host {
@@ -43,7 +44,8 @@ impl Host {
             unshare(CloneFlags::CLONE_NEWNET).expect("make a network namespace");
             File::open("/proc/thread-self/ns/net").expect("open the network namespace")
         });
-        let host = Self(Arc::new(Inner { name: name.into(), addresses, namespace, cgroup, sandbox: sandbox.clone() }));
+        let (sandbox, binary) = (sandbox.clone(), Mutex::default());
+        let host = Self(Arc::new(Inner { name: name.into(), addresses, namespace, cgroup, sandbox, binary }));
         host.run(|| {
             for scope in ["all", "default"] {
                 host.sysctl(&format!("net/ipv6/conf/{scope}/accept_dad"), 0);
@@ -78,6 +80,15 @@ impl Host {
     /// The cgroup of its sockets and processes. A node shares one with its pods.
     pub fn cgroup(&self) -> &Arc<Cgroup> {
         &self.0.cgroup
+    }
+
+    /// The `fairlead` that its agents and commands run: the one under test, unless [`Host::use_binary`] named another.
+    pub fn binary(&self) -> PathBuf {
+        self.0.binary.lock().unwrap().clone().unwrap_or_else(fairlead_bin)
+    }
+
+    pub fn use_binary(&self, path: impl Into<PathBuf>) {
+        *self.0.binary.lock().unwrap() = Some(path.into());
     }
 
     /// A path to the namespace that other processes can open, as in `ip link set DEVICE netns PATH`.
