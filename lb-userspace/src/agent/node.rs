@@ -9,7 +9,7 @@ use super::{feed::NodeFacts, report::Report};
 use crate::{
     config::{Settings, SocketLb},
     dataplane::HostFacts,
-    host::{self, Device, Ports, Role, SHARED_SNAT_PORTS, View, Wishes, conntrack, sockets},
+    host::{self, Device, Drivers, Ports, Role, SHARED_SNAT_PORTS, View, Wishes, conntrack, sockets},
     sys::sysctl,
 };
 
@@ -21,6 +21,7 @@ pub(super) struct Node {
     object: NodeFacts,
     peers: Vec<IpAddr>,
     netns_cookie: u64,
+    drivers: Drivers,
     ports: Ports,
     /// The NodePort range that `snat_ports` was worked out for, with `ports`.
     node_ports: Option<RangeInclusive<u16>>,
@@ -40,6 +41,7 @@ impl Node {
             object: NodeFacts::default(),
             peers: Vec::new(),
             netns_cookie: sockets::netns_cookie().context("cannot identify the network namespace")?,
+            drivers: Drivers::default(),
             ports: Ports::read()?,
             node_ports: None,
             snat_ports: Vec::new(),
@@ -92,7 +94,8 @@ impl Node {
     pub fn survey(&mut self, view: &View, settings: &Settings, report: &mut Report) -> Survey {
         let cluster_cidrs = [&settings.cluster_cidrs[..], &self.object.pod_cidrs].concat();
         let wishes = Wishes { cluster_cidrs: &cluster_cidrs, ..Wishes::new(settings, &self.object.addresses) };
-        let devices = host::classify(view, &wishes);
+        let mut devices = host::classify(view, &wishes);
+        self.drivers.vet(&mut devices, settings.xdp);
         let node_port_addresses = host::selected_node_port_addresses(view, &wishes, settings);
         let primary_addresses = host::primary_addresses(view, &wishes);
         report.warn("devices", no_outside_device(&devices, settings));

@@ -2,6 +2,10 @@
 
 use std::{fs, io};
 
+use aya::{
+    programs::ProgramType,
+    sys::{BpfHelper, is_helper_supported},
+};
 use nix::sys::statfs::{SYSFS_MAGIC, statfs};
 
 use super::{Finding, Node, fail, ok, warn};
@@ -10,13 +14,19 @@ use crate::{
     dataplane::pins::mounts::{self, Cgroup},
 };
 
-const OLDEST_KERNEL: [u32; 2] = [6, 1];
+/// The newest things that each kind of program needs. Vendors backport them, so the kernel's version says nothing.
+const FEATURES: [(&str, ProgramType, BpfHelper); 3] = [
+    ("bpf_redirect_neigh in TC", ProgramType::SchedClassifier, BpfHelper::BPF_FUNC_redirect_neigh),
+    ("multi-buffer XDP", ProgramType::Xdp, BpfHelper::BPF_FUNC_xdp_get_buff_len),
+    ("bpf_set_retval in socket hooks", ProgramType::CgroupSockAddr, BpfHelper::BPF_FUNC_set_retval),
+];
 
 pub fn kernel(_: &Node<'_>) -> io::Result<Finding> {
     let release = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
-    let version: Vec<u32> = release.split(['.', '-', '+']).take(2).map_while(|part| part.parse().ok()).collect();
-    if version[..] < OLDEST_KERNEL[..] {
-        return fail(format!("Linux {release} is too old"), "boot Linux 6.1 or newer");
+    for (feature, program, helper) in FEATURES {
+        if !is_helper_supported(program, helper).map_err(io::Error::other)? {
+            return fail(format!("Linux {release} lacks {feature}"), "boot Linux 6.1 or newer");
+        }
     }
     ok(format!("Linux {release}"))
 }

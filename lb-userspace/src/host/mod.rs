@@ -3,6 +3,7 @@
 mod classify;
 pub mod connections;
 pub mod conntrack;
+mod drivers;
 mod node_ports;
 pub(crate) mod objections;
 mod ports;
@@ -16,6 +17,7 @@ pub mod xdp;
 pub use crate::released::host::*;
 pub(crate) use classify::faces_outside;
 pub use classify::{Device, Role, Wishes, bridge_netfilter_gaps, classify, node_port_addresses, primary_addresses};
+pub(crate) use drivers::Drivers;
 pub(crate) use node_ports::selected_node_port_addresses;
 pub use ports::{Ports, SHARED_SNAT_PORTS};
 pub(crate) use view::IPVS_DEVICE;

@@ -193,6 +193,14 @@ fn xdp_is_tried_only_where_it_is_safe_or_forced() {
 }
 
 #[test]
+fn a_driver_is_safe_only_if_it_is_known_to_be_at_that_mtu() {
+    assert_eq!([drivers::hazard("ice", 9000), drivers::hazard("mlx5_core", 1500)], [None; 2]);
+    assert!(drivers::hazard("mlx5_core", 9000).is_some_and(|why| why.contains("MTU")));
+    assert!(drivers::hazard("bnxt_en", 1500).is_some_and(|why| why.contains("replaced")));
+    assert!(drivers::hazard("next_years_nic", 1500).is_some_and(|why| why.contains("not known")));
+}
+
+#[test]
 fn node_ports_answer_on_the_addresses_asked_for() {
     let mut node = Node::default();
     node.add("eth1", "", &["198.51.100.1/24"]);

@@ -65,7 +65,7 @@ fn features(index: u32) -> Option<u64> {
     bytes_at(attribute(&device, GENERIC_HEADER, DEV_XDP_FEATURES)?, 0).map(u64::from_ne_bytes)
 }
 
-fn driver(device: &str) -> io::Result<String> {
+pub(super) fn driver(device: &str) -> io::Result<String> {
     const ETHTOOL_GDRVINFO: u32 = 3;
     // `struct ethtool_drvinfo`: the command, then the driver's name in 32 bytes.
     let mut info = [0u32; 49];

@@ -19,7 +19,8 @@ use crate::{Dual, Host, Sandbox, cache_dir, eventually_within, fairlead_bin, pro
 
 const PROGRAMS: [&str; 5] = ["ip", "tc", "bridge", "nft", "ethtool"];
 /// The guest has no `modprobe`, so all that it may need is loaded at the start.
-const MODULES: &str = "crc32c_generic veth sch_ingress cls_bpf br_netfilter vxlan 8021q ipip bonding udp_diag \
+const MODULES: &str = "virtio_pci virtio_net \
+                       crc32c_generic veth sch_ingress cls_bpf br_netfilter vxlan 8021q ipip bonding udp_diag \
                        nft_ct nft_masq nft_chain_nat";
 const PASSED: &str = "the guest's test has passed";
 /// Starts the lines that the guest has for the person running the tests.
@@ -62,6 +63,14 @@ pub fn on_linux_with(version: &str, files: &[&str], scenario: impl FnOnce() + Un
     boot(version, files, thread::current().name().expect("a test's thread is named after it"));
 }
 
+/// Moves the guest's virtio-net device into `host`, as `name`.
+pub fn give_virtio_device(host: &Host, name: &str) {
+    assert!(is_guest(), "outside the guest, eth0 is the machine's own");
+    let mut ip = Command::new("ip");
+    let status = ip.args(["link", "set", "eth0", "name", name, "netns"]).arg(host.namespace_path()).status();
+    assert!(status.is_ok_and(|status| status.success()), "cannot move the virtio-net device");
+}
+
 fn prepare() {
     for (kind, point) in [("proc", "/proc"), ("sysfs", "/sys"), ("devtmpfs", "/dev"), ("cgroup2", "/sys/fs/cgroup")] {
         mount(Some(kind), point, Some(kind), MsFlags::empty(), None::<&str>).expect(point);
@@ -89,6 +98,8 @@ fn boot(version: &str, files: &[&str], test: &str) {
     let host = Host::new(&sandbox, sandbox.cgroup().child("qemu"), "qemu", Dual::parse("127.0.0.1", "::1"));
     let mut qemu = host.command(tool("qemu-system-x86_64"));
     qemu.args("-accel tcg -cpu qemu64 -m 1024 -nic none -nodefaults -display none -serial stdio -no-reboot".split(' '));
+    // A virtio-net device, on a hub with nothing else.
+    qemu.args("-netdev hubport,id=nic,hubid=0 -device virtio-net-pci,netdev=nic,romfile=".split(' '));
     // While it is busy, the guest's clock counts instructions, so that a loaded machine sets off none of its timeouts.
     qemu.args(["-icount", "shift=0"]);
     let variables: String = files.iter().map(|variable| format!("{variable}=/files/{variable} ")).collect();

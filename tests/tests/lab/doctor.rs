@@ -48,11 +48,13 @@ fn follow(node: &Node, remedy: &str) {
 }
 
 #[test]
-fn an_old_kernel_missing_privileges_and_wrong_folders() {
+fn an_old_version_string_missing_privileges_and_wrong_folders() {
     let lab = lab();
     let (node, plain) = (lab.node(1), lab.sandbox().dir().to_str().unwrap());
     assert_sound(node);
-    assert_reports(doctor(node, &["setarch", "--uname-2.6"], &[]), "kernel", "fail", "Linux 2.6");
+    // A vendor's kernel may have an old version and new features.
+    let (code, report) = doctor(node, &["setarch", "--uname-2.6"], &["--strict"]);
+    assert!(code == 0 && report.to_string().contains("Linux 2.6"), "{report:#}");
     let powerless = ["setpriv", "--bounding-set=-sys_admin,-net_admin"];
     assert_reports(doctor(node, &powerless, &[]), "privileges", "fail", "CAP_NET_ADMIN, CAP_SYS_ADMIN");
     assert_reports(doctor(node, &powerless, &[]), "firewall", "warn", "cannot be checked");

@@ -2,6 +2,7 @@
 
 mod balancer;
 mod doctor;
+mod drivers;
 mod ejection;
 mod firewalls;
 mod gateway;

@@ -8,7 +8,7 @@ mod link;
 mod programs;
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     fs, io,
     os::fd::AsRawFd,
     path::{Path, PathBuf},
@@ -21,7 +21,7 @@ use aya_obj::generated::{
 };
 use netlink_packet_route::{
     RouteNetlinkMessage::GetLink,
-    link::{LinkAttribute, LinkMessage, LinkXdp},
+    link::{LinkAttribute, LinkFlags, LinkMessage, LinkXdp},
 };
 
 pub use self::programs::Programs;
@@ -79,6 +79,16 @@ pub struct Hooks {
     links: PathBuf,
     netlink: Netlink,
     tcx: bool,
+    /// By interface index, the error with which a driver last refused XDP.
+    xdp_refusals: HashMap<u32, (XdpAttempt, i32)>,
+}
+
+/// What a driver's answer to an XDP program depends on, as far as the kernel announces it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct XdpAttempt {
+    program: u32,
+    mtu: Option<u32>,
+    up: bool,
 }
 
 impl Hooks {
@@ -92,7 +102,7 @@ impl Hooks {
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => false,
             other => other.map(|_| true)?,
         };
-        Ok(Self { links, netlink: Netlink::route()?, tcx })
+        Ok(Self { links, netlink: Netlink::route()?, tcx, xdp_refusals: HashMap::new() })
     }
 
     /// How TC programs are attached on this kernel.
@@ -130,23 +140,39 @@ impl Hooks {
     }
 
     /// Runs the XDP program in the device's driver.
+    ///
+    /// Some drivers take the link down before they refuse. So a refusal is repeated from memory until the program, the
+    /// MTU or the device's state is different.
     pub fn attach_xdp(&mut self, index: u32, programs: &Programs) -> io::Result<()> {
-        let attached = self.xdp_program(index)?;
-        link::ensure(
-            &self.pin(index, "xdp"),
-            &programs.xdp,
-            |info| info.target == u64::from(index) && attached == Some(info.program),
-            || bpf::link_create(&programs.xdp.fd, index, BPF_XDP, XDP_FLAGS_DRV_MODE),
-        )
+        let device = self.device(index)?;
+        let attempt = XdpAttempt {
+            program: programs.xdp.id,
+            mtu: find!(device.attributes, LinkAttribute::Mtu).copied(),
+            up: device.header.flags.contains(LinkFlags::Up),
+        };
+        self.xdp_refusals.retain(|refuser, (refused, _)| *refuser != index || *refused == attempt);
+        let pin = self.pin(index, "xdp");
+        let create = || {
+            if let Some(&(_, code)) = self.xdp_refusals.get(&index) {
+                return Err(io::Error::from_raw_os_error(code));
+            }
+            bpf::link_create(&programs.xdp.fd, index, BPF_XDP, XDP_FLAGS_DRV_MODE).inspect_err(|error| {
+                // The kernel itself reports another's program, without asking the driver.
+                let code = error.raw_os_error().filter(|code| !matches!(*code, libc::EBUSY | libc::EEXIST));
+                self.xdp_refusals.extend(code.map(|code| (index, (attempt, code))));
+            })
+        };
+        let is_attached =
+            |info: &bpf::LinkInfo| info.target == u64::from(index) && xdp_program(&device) == Some(info.program);
+        link::ensure(&pin, &programs.xdp, is_attached, create)
     }
 
-    /// Asked afresh, since the kernel announces no change of it made through a link.
-    fn xdp_program(&mut self, index: u32) -> io::Result<Option<u32>> {
+    /// Asked afresh, since the kernel announces no change of XDP program made through a link.
+    fn device(&mut self, index: u32) -> io::Result<LinkMessage> {
         let mut request = LinkMessage::default();
         request.header.index = index;
         let reply = self.netlink.ask(GetLink(request), 0)?;
-        let link: LinkMessage = netlink::decode(&reply, &[libc::IFLA_XDP]).unwrap_or_default();
-        Ok(find!(link.attributes, LinkAttribute::Xdp).and_then(|xdp| find!(xdp, LinkXdp::ProgId)).copied())
+        Ok(netlink::decode(&reply, &[libc::IFLA_XDP, libc::IFLA_MTU]).unwrap_or_default())
     }
 
     pub fn has_xdp(&self, index: u32) -> bool {
@@ -169,6 +195,7 @@ impl Hooks {
 
     /// Takes everything of ours off a device, which may have gone. Returns the number of hooks.
     pub fn detach(&mut self, index: u32) -> io::Result<usize> {
+        self.xdp_refusals.remove(&index);
         let mut removed = 0;
         for hook in ["xdp", "ingress", "egress"] {
             removed += usize::from(link::remove(&self.pin(index, hook))?);
@@ -263,7 +290,7 @@ impl Hooks {
     }
 
     fn attached(&mut self, link: &Link) -> io::Result<Vec<(&'static str, u32)>> {
-        let mut all = Vec::from_iter(self.xdp_program(link.index)?.map(|program| ("xdp", program)));
+        let mut all = Vec::from_iter(xdp_program(&self.device(link.index)?).map(|program| ("xdp", program)));
         for direction in Direction::BOTH {
             let programs = match self.tcx {
                 true => bpf::tcx_query(link.index, direction.tcx())?.into_iter().map(|(program, _)| program).collect(),
@@ -282,4 +309,8 @@ impl Hooks {
         let is_it = |info: bpf::LinkInfo| (info.program, info.target) == (stranger.program, stranger.index.into());
         bpf::links().filter(|link| bpf::link_info(link).is_ok_and(is_it)).try_for_each(|link| bpf::link_detach(&link))
     }
+}
+
+fn xdp_program(device: &LinkMessage) -> Option<u32> {
+    find!(device.attributes, LinkAttribute::Xdp).and_then(|xdp| find!(xdp, LinkXdp::ProgId)).copied()
 }
