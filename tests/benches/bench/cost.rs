@@ -1,6 +1,7 @@
 //! What a packet costs in XDP.
 
 use std::{
+    collections::HashMap,
     sync::Barrier,
     thread,
     time::{Duration, Instant},
@@ -142,9 +143,12 @@ impl Stand {
                     katrans[index].counts()
                 }
             };
-            replay.send(run, warm_up);
-            let (before, took, after) = (counts(), replay.send(run, packets), counts());
-            let shares = [0, 1].map(|counter| (after[counter] - before[counter]) as f64 / f64::from(packets));
+            // Reading an agent's metrics empties the caches too, so there the warm-up comes second, and is counted.
+            let (uncounted, counted) = if matches!(*who, Who::Fairlead(_)) { (0, warm_up) } else { (warm_up, 0) };
+            let mut send = |packets| if packets > 0 { replay.send(run, packets) } else { Duration::ZERO };
+            send(uncounted);
+            let (before, _, took, after) = (counts(), send(counted), send(packets), counts());
+            let shares = [0, 1].map(|counter| (after[counter] - before[counter]) as f64 / f64::from(counted + packets));
             let expected = [*path != Path::NotOurs, *path == Path::New].map(|yes| f64::from(u8::from(yes)));
             assert!(
                 (0..2).all(|it| (shares[it] - expected[it]).abs() < 0.01),
@@ -246,21 +250,45 @@ fn comparisons(options: &Options, stand: &mut Stand, full: bool) -> Vec<Comparis
 }
 
 pub fn run(options: &Options, report: &mut Report) {
-    let mut stand = Stand::new();
-    let comparisons = comparisons(options, &mut stand, !options.quick);
-    let samples = interleave(options.pick(15, 21), stand.cases.len(), |case| stand.time(case, BATCH));
-    for Comparison { measure, ours, theirs, target } in comparisons {
-        let row = report.add("packet-cost", measure, "ns", &samples[ours]);
-        theirs.inspect(|&(name, case)| _ = row.beside(name, &samples[case]));
+    let mut stands = vec![Stand::new()];
+    let ours = comparisons(options, &mut stands[0], !options.quick);
+    let mut twins = Vec::new();
+    if let Some(binary) = &options.against {
+        let stand = stands.push_mut(Stand::new());
+        stand.lab.nodes().iter().for_each(|node| node.use_binary(binary));
+        twins = comparisons(&alone(options), stand, !options.quick);
+    }
+    // A turn is a stand and one of its cases. The other binary's come straight after ours of the same measure.
+    let twin_of = |case| ours.iter().zip(&twins).find(|(ours, _)| ours.ours == case).map(|(_, twin)| (1, twin.ours));
+    let turns =
+        Vec::from_iter((0..stands[0].cases.len()).flat_map(|case| [(0, case)].into_iter().chain(twin_of(case))));
+    let samples =
+        interleave(options.pick(15, 21), turns.len(), |turn| stands[turns[turn].0].time(turns[turn].1, BATCH));
+    let samples = HashMap::<_, _>::from_iter(turns.into_iter().zip(samples));
+    for &Comparison { ref measure, ours: case, theirs, target } in &ours {
+        let row = report.add("packet-cost", measure, "ns", &samples[&(0, case)]);
+        theirs.inspect(|&(name, case)| _ = row.beside(name, &samples[&(0, case)]));
         target.into_iter().for_each(|target| row.target(target));
+        twin_of(case).inspect(|twin| report.add_against(&samples[twin]));
     }
     if cpus().len() < 2 {
         return progress("there is one CPU, so two cannot be measured");
     }
-    let cases = [(); 2].map(|()| stand.established(Who::Fairlead(0), 1024, 0)[0]);
-    let rates = interleave(options.pick(9, 41), 2, |cores| stand.together(&cases[..=cores]));
+    let two_cases = |stand: &mut Stand| [(); 2].map(|()| stand.established(Who::Fairlead(0), 1024, 0)[0]);
+    let cases = Vec::from_iter(stands.iter_mut().map(two_cases));
+    let rates = interleave(options.pick(9, 41), 1 + stands.len(), |turn| match turn {
+        0 => stands[0].together(&cases[0][..1]),
+        _ => stands[turn - 1].together(&cases[turn - 1]),
+    });
     let row = report.add("", "XDP, two cores on separate flows", "Mpps", &rates[1]);
     row.beside("one core", &rates[0]).target(Target::RatioAtLeast(1.8));
+    rates.get(2).inspect(|theirs| report.add_against(theirs));
+}
+
+/// The same options with no peer.
+fn alone(options: &Options) -> Options {
+    let (katran, against, only, kube_proxy_modes) = Default::default();
+    Options { katran, against, only, kube_proxy_modes, out: options.out.clone(), quick: options.quick }
 }
 
 pub fn by_criterion(options: &Options) {
@@ -269,9 +297,7 @@ pub fn by_criterion(options: &Options) {
         (Criterion::default().output_directory(&options.out.join("criterion")).sample_size(10).nresamples(2000))
             .warm_up_time(Duration::from_millis(100))
             .measurement_time(Duration::from_millis(options.pick(300, 1500)));
-    let alone =
-        Options { katran: None, only: Vec::new(), kube_proxy_modes: Vec::new(), out: options.out.clone(), ..*options };
-    for Comparison { measure, ours, .. } in comparisons(&alone, &mut stand, false) {
+    for Comparison { measure, ours, .. } in comparisons(&alone(options), &mut stand, false) {
         criterion.bench_function(&measure, |bencher| {
             bencher.iter_custom(|packets| {
                 let each = stand.time(ours, packets.clamp(BATCH.into(), 1 << 22) as u32);

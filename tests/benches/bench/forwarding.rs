@@ -98,14 +98,16 @@ impl Sender {
 
 pub fn run(options: &Options, report: &mut Report) {
     progress("raising a lab for forwarding");
-    let lab = Lab::builder().default_tables().nodes(3).hook(Hook::Xdp).api_server().without_agents().build();
+    let lab = options.lab(Lab::builder().hook(Hook::Xdp));
     let backends: Vec<_> = (100..110).map(|n| Dual::nth(LINK, n)).collect();
     let service =
         lab.service("echo").udp(80).only_family(V4).backends(backends.iter().map(|&at| Endpoint::at(at))).submit();
     let senders: Vec<_> = lab.nodes().iter().map(|node| Sender::new(node, &backends, service.vip(V4))).collect();
     let devices = format!("--devices=eth0,{DEVICE}");
-    lab.node(1).start_agent(&[&devices]);
-    lab.node(2).start_agent(&[&devices, "--xdp=off"]);
+    for pair in lab.nodes().chunks(3) {
+        pair[0].start_agent(&[&devices]);
+        pair[1].start_agent(&[&devices, "--xdp=off"]);
+    }
     lab.node(3).start_kube_proxy("nftables", &[]);
     lab.sync();
     senders.iter().for_each(|sender| _ = eventually("packets to come back", || sender.rate(1)));
@@ -113,8 +115,9 @@ pub fn run(options: &Options, report: &mut Report) {
     let rates = interleave(options.pick(15, 81), senders.len(), |sender| {
         eventually("packets to come back", || senders[sender].rate(20))
     });
-    for (hook, rates_of_hook, target) in [("XDP", &rates[0], 1.35), ("TC", &rates[1], 1.25)] {
-        let row = report.add("traffic", format!("Forwarding over veth in {hook}, one core"), "kpps", rates_of_hook);
+    for (node, (hook, target)) in [("XDP", 1.35), ("TC", 1.25)].into_iter().enumerate() {
+        let row = report.add("traffic", format!("Forwarding over veth in {hook}, one core"), "kpps", &rates[node]);
         row.beside("kube-proxy nftables", &rates[2]).target(Target::RatioAtLeast(target));
+        rates.get(node + 3).inspect(|theirs| report.add_against(theirs));
     }
 }

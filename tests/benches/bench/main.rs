@@ -15,6 +15,7 @@ mod subject;
 use std::{fs, path::PathBuf, time::Instant};
 
 use clap::{Parser, ValueEnum};
+use lb_tests::Lab;
 use nix::{
     sched::{CpuSet, sched_getaffinity, sched_setaffinity},
     unistd::Pid,
@@ -35,6 +36,9 @@ pub struct Options {
     /// Katran's balancer, built elsewhere with its default limits.
     #[arg(long, value_name = "OBJECT")]
     katran: Option<PathBuf>,
+    /// Another `fairlead` to take turns with in `cost`, `forwarding` and `pods`. `released` builds the released one.
+    #[arg(long, value_name = "BINARY")]
+    against: Option<PathBuf>,
     /// The modes of kube-proxy that updates and memory are compared with. The best counts.
     #[arg(long, value_delimiter = ',', default_value = "iptables,nftables")]
     kube_proxy_modes: Vec<String>,
@@ -62,6 +66,14 @@ enum Part {
 impl Options {
     fn pick<T>(&self, quick: T, full: T) -> T {
         if self.quick { quick } else { full }
+    }
+
+    /// Three nodes, and then two that run the binary of `--against`, if there is one.
+    fn lab(&self, options: lb_tests::Options) -> Lab {
+        let nodes = if self.against.is_some() { 5 } else { 3 };
+        let lab = options.default_tables().nodes(nodes).api_server().without_agents().build();
+        self.against.iter().for_each(|binary| lab.nodes()[3..].iter().for_each(|node| node.use_binary(binary)));
+        lab
     }
 }
 

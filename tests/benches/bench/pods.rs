@@ -71,9 +71,11 @@ impl Route<'_> {
 
 pub fn run(options: &Options, report: &mut Report) {
     progress("raising a lab for pods");
-    let lab = Lab::builder().default_tables().nodes(3).offload(Offload::On).api_server().without_agents().build();
-    lab.node(1).start_agent(&[]);
-    lab.node(2).start_agent(&["--socket-lb=all"]);
+    let lab = options.lab(Lab::builder().offload(Offload::On));
+    for pair in lab.nodes().chunks(3) {
+        pair[0].start_agent(&[]);
+        pair[1].start_agent(&["--socket-lb=all"]);
+    }
     lab.node(3).start_kube_proxy("nftables", &[]);
     let pairs: Vec<_> = (lab.nodes().iter())
         .map(|node| {
@@ -91,10 +93,13 @@ pub fn run(options: &Options, report: &mut Report) {
     let measures: [(_, _, Measure); 2] =
         [("connections", "k/s", |route| route.connections()), ("throughput", "Gbit/s", |route| route.throughput())];
     for (name, unit, measure) in measures {
-        let rates = interleave(options.pick(15, 81), routes.len(), |route| measure(&routes[route]));
+        let mut rates = interleave(options.pick(15, 81), routes.len(), |route| measure(&routes[route]));
+        let direct = rates.pop().expect("the direct route");
         let row = report.add("traffic", format!("Pod to ClusterIP, {name}"), unit, &rates[0]);
         row.beside("kube-proxy nftables", &rates[2]).target(Target::RatioAtLeast(1.0));
+        rates.get(3).inspect(|theirs| report.add_against(theirs));
         let row = report.add("traffic", format!("Pod to ClusterIP with socketLB all, {name}"), unit, &rates[1]);
-        row.beside("direct to the pod", &rates[3]).target(Target::RatioAtLeast(0.97));
+        row.beside("direct to the pod", &direct).target(Target::RatioAtLeast(0.97));
+        rates.get(4).inspect(|theirs| report.add_against(theirs));
     }
 }

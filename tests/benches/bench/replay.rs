@@ -55,7 +55,7 @@ pub struct Replay {
     slots_used: u32,
 }
 
-pub fn line(tuple: &Tuple) -> Line {
+fn line(tuple: &Tuple) -> Line {
     Line { words: [tuple.src.low(), tuple.dst.low(), tuple.ports.0], unused: 0 }
 }
 

@@ -105,6 +105,14 @@ impl Report {
         self.0.push_mut(Row { group, measure, unit, fairlead, peer, ratio, target, holds, samples: samples.into() })
     }
 
+    /// Repeats the last row beside the binary of `--against`, than which it may be 5% worse.
+    pub fn add_against(&mut self, samples: &[f64]) {
+        let Row { measure, unit, samples: ours, .. } = self.0.last().expect("a row");
+        let (measure, unit, ours) = (measure.clone(), *unit, ours.clone());
+        let target = if unit == "ns" { Target::RatioAtMost(1.05) } else { Target::RatioAtLeast(0.95) };
+        self.add("", measure, unit, &ours).beside("the other binary", samples).target(target);
+    }
+
     pub fn json(&self) -> String {
         let read = |path| fs::read_to_string(path).unwrap_or_default();
         let cpus = read("/proc/cpuinfo");

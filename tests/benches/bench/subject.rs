@@ -1,20 +1,20 @@
 //! A real agent's XDP program as something to time, with flows opened through it.
+//!
+//! Its flows and counters are read as an operator reads them, so it can be of any version.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::{
+    net::{Ipv4Addr, SocketAddrV4},
+    path::PathBuf,
+};
 
 use aya::programs::ProgramInfo;
 use lb_common::{
     flow::{ACK, SYN},
-    observe::{Hook, Totals},
     replay::Line,
 };
-use lb_tests::{Family::V4, Host, Lab, Node};
-use lb_userspace::dataplane::{
-    Reader,
-    flows::{FlowTable, MAIN},
-    kernel::Clock,
-};
+use lb_tests::{Family::V4, Host, Lab, METRICS, Node};
 use rand::{SeedableRng, rngs::StdRng, seq::SliceRandom};
+use serde::Deserialize;
 use serde_json::json;
 
 use crate::{
@@ -43,7 +43,24 @@ pub struct Subject {
     pub node: Host,
     pub target: Target,
     pub services: u32,
-    reader: Reader,
+    pin_dir: PathBuf,
+}
+
+/// What `fairlead flows` prints.
+#[derive(Deserialize)]
+struct Flows {
+    flows: Vec<Flow>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Flow {
+    client: SocketAddrV4,
+    frontend: SocketAddrV4,
+    backend: SocketAddrV4,
+    seen_as: SocketAddrV4,
+    /// Only under DSR.
+    node: Option<Ipv4Addr>,
 }
 
 impl Subject {
@@ -73,18 +90,14 @@ impl Subject {
         let program =
             ProgramInfo::from_pin(generation.join("programs/xdp")).and_then(|info| info.fd()).expect("the XDP program");
         let target = replay.target(&program, true, node.ifindex("eth0"), node.mac("eth0"));
-        Self {
-            node: Host::clone(node),
-            target,
-            services,
-            reader: Reader::open(&generation).expect("the agent's tables"),
-        }
+        Self { node: Host::clone(node), target, services, pin_dir: node.pin_dir() }
     }
 
     /// The packets that XDP has forwarded, and the flows that have opened.
     pub fn counts(&self) -> [u64; 2] {
-        let totals: Totals = self.reader.totals().expect("the counters");
-        [totals.packets[Hook::Xdp as usize], totals.flows_opened]
+        let metrics = self.node.get(METRICS, "/metrics").body;
+        ["fairlead_packets_total{hook=\"xdp\"} ", "fairlead_flows_opened_total "]
+            .map(|series| metrics.lines().find_map(|line| line.strip_prefix(series)?.parse().ok()).expect(series))
     }
 
     fn send_each(&self, replay: &Replay, lines: Lines, flags: u8) {
@@ -100,15 +113,17 @@ impl Subject {
         let clients = u32::from_be(requests[0].words[0])..=u32::from_be(requests[requests.len() - 1].words[0]);
         let in_order = replay.lines(&requests);
         self.send_each(replay, in_order, SYN);
-        let now = Clock::open(self.reader.generation()).and_then(|clock| clock.now()).expect("the clock");
-        let table = FlowTable::open(self.reader.maps(), MAIN, self.reader.params().seed).expect("the flow table");
-        let ours: Vec<_> =
-            table.flows(now).filter(|flow| clients.contains(&u32::from_be(flow.request.src.low()))).collect();
+        let listed = self.node.fairlead().args(["flows", "-o=json", "--pin-dir"]).arg(&self.pin_dir).output();
+        let listed: Flows = serde_json::from_slice(&listed.expect("run fairlead").stdout).expect("the flows as JSON");
+        let mut ours = listed.flows;
+        ours.retain(|flow| clients.contains(&flow.client.ip().to_bits()));
         assert!(ours.len() * 1000 >= requests.len() * 999, "only {} of {} flows opened", ours.len(), requests.len());
-        let requests = replay.lines(&shuffled(ours.iter().map(|flow| replay::line(&flow.request)).collect()));
+        let requests =
+            replay.lines(&shuffled(ours.iter().map(|flow| replay::line_between(flow.client, flow.frontend)).collect()));
         let mut replies = requests;
-        if ours[0].node().is_none() {
-            replies = replay.lines(&shuffled(ours.iter().map(|flow| replay::line(&flow.reply)).collect()));
+        if ours[0].node.is_none() {
+            replies = replay
+                .lines(&shuffled(ours.iter().map(|flow| replay::line_between(flow.backend, flow.seen_as)).collect()));
             self.send_each(replay, replies, SYN | ACK);
         }
         self.send_each(replay, requests, ACK);
