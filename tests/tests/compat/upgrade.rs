@@ -1,10 +1,10 @@
-//! Two nodes move from the released binary to today's, one at a time and under traffic, and nothing is lost.
+//! Two nodes move from the released binary to today's and back, one at a time and under traffic, and nothing is lost.
 
 use std::{
     collections::BTreeMap,
-    env,
+    env, fs,
     net::SocketAddr,
-    path::PathBuf,
+    os::unix::fs::MetadataExt,
     thread,
     time::{Duration, Instant},
 };
@@ -103,100 +103,133 @@ impl Cluster {
     }
 }
 
-/// An agent that can be asked by itself whether it is ready.
-struct Successor<'a> {
-    node: &'a Node,
-    agent: Agent,
-    socket: PathBuf,
+/// What a node is to run next.
+#[derive(Clone, Copy, Debug)]
+struct Step {
+    version: Version,
+    flags: &'static [&'static str],
+    /// What the pinned maps then have.
+    layout: u32,
 }
 
-impl<'a> Successor<'a> {
-    fn spawn(node: &'a Node, version: Version) -> Self {
-        let socket = node.sandbox().unique_path("probe");
-        node.use_binary(version.binary());
-        let agent = node.spawn_agent(node.agent_command(&[&format!("--probe-socket={}", socket.display())]));
-        Self { node, agent, socket }
+const UPGRADE: Step = Step { version: Today, flags: &[], layout: lb_common::STATE_LAYOUT };
+/// The released agent refuses a newer layout, so today's first moves the flows back.
+const PREPARE_DOWNGRADE: Step = Step { version: Today, flags: &["--state-layout=1"], layout: 1 };
+const DOWNGRADE: Step = Step { version: Released, flags: &[], layout: 1 };
+
+impl Step {
+    /// Starts an agent, and returns the socket on which it alone answers probes.
+    fn spawn(self, node: &Node) -> (Agent, String) {
+        let socket = format!("--probe-socket={}", node.sandbox().unique_path("probe").display());
+        node.use_binary(self.version.binary());
+        (node.spawn_agent(node.agent_command(&[self.flags, &[&socket]].concat())), socket)
     }
 
+    /// As a DaemonSet with a surge does it: an old agent runs until the new one has taken over.
     #[track_caller]
-    fn wait_serving(&self) {
-        wait_until(&format!("the new agent to serve {}", self.node.name()), || {
-            self.agent.assert_running();
-            let probe = self.node.fairlead().args(["probe", "ready", "--probe-socket"]).arg(&self.socket).output();
-            probe.unwrap().status.success()
+    fn take(self, node: &Node) {
+        let (old, (agent, socket)) = (node.agent(), self.spawn(node));
+        wait_until(&format!("{} to finish {self:?}", node.name()), || {
+            agent.assert_running();
+            node.fairlead().args(["probe", "ready", &socket]).output().unwrap().status.success() && self.is_done(node)
         });
+        old.wait();
     }
-}
 
-/// As a DaemonSet with a surge does it: the old agent runs until the new one has taken over.
-fn upgrade(node: &Node) {
-    let old = node.agent();
-    Successor::spawn(node, Today).wait_serving();
-    old.wait();
+    fn is_done(self, node: &Node) -> bool {
+        let note = |name| fs::read_link(node.pin_dir().join("state").join(name)).ok();
+        note("layout") == Some(self.layout.to_string().into())
+            && note("flows-next").is_none_or(|next| Some(next) == note("flows"))
+    }
+
+    /// Kills a new agent soon after it begins to load, to move the hooks, or to move the flows.
+    fn interrupt(self, node: &Node, random: &mut StdRng) {
+        let (generations, move_note) = (node.pin_dir().join("generations"), node.pin_dir().join("state/flows-next"));
+        let written = || move_note.symlink_metadata().map(|note| note.ino()).ok();
+        let (earlier, earlier_note) = (names_in(&generations), written());
+        let new_one_has = |entry| {
+            let has = |name: &String| generations.join(name).join(entry).symlink_metadata().is_ok();
+            names_in(&generations).iter().any(|name| !earlier.contains(name) && has(name))
+        };
+        // The steps take from microseconds to tenths of a second, so each order of magnitude is as likely.
+        let (stage, has_begun, longest): (_, &dyn Fn() -> bool, _) = match random.random_range(0..5) {
+            0 => ("load", &|| new_one_has("maps"), -0.5),
+            1 | 2 => ("attach", &|| new_one_has("used"), -1.0),
+            _ => ("move flows", &|| written() != earlier_note || (new_one_has("used") && self.is_done(node)), -1.0),
+        };
+        let delay = Duration::from_secs_f64(10_f64.powf(random.random_range(-4.0..longest)));
+        println!("{}: killing {self:?} {delay:?} after it begins to {stage}", node.name());
+
+        let ((agent, _), start) = (self.spawn(node), Instant::now());
+        while !has_begun() {
+            agent.assert_running();
+            assert!(start.elapsed() < PATIENCE, "the agent never began to {stage}");
+            thread::sleep(Duration::from_micros(200));
+        }
+        thread::sleep(delay);
+        agent.kill();
+    }
 }
 
 #[test]
-fn flows_and_affinities_cross_an_upgrade_of_one_node_at_a_time() {
+fn flows_and_affinities_cross_an_upgrade_and_a_downgrade_of_one_node_at_a_time() {
     for (hook, order) in [(Hook::Tc, [1, 2]), (Hook::Xdp, [2, 1])] {
         let cluster = Cluster::new(hook);
         let load = cluster.load();
-        for node in order.map(|index| cluster.lab.node(index)) {
-            upgrade(node);
-            load.advance();
-            cluster.assert_nothing_is_lost();
-            cluster.assert_nodes_pick_alike();
-            node.assert_one_program_per_hook(&["eth0"]);
+        for steps in [&[UPGRADE][..], &[PREPARE_DOWNGRADE, DOWNGRADE]] {
+            for node in order.map(|index| cluster.lab.node(index)) {
+                for step in steps {
+                    step.take(node);
+                    load.advance();
+                    cluster.assert_nothing_is_lost();
+                    node.assert_one_program_per_hook(&["eth0"]);
+                }
+                cluster.assert_nodes_pick_alike();
+            }
         }
         load.finish();
     }
 }
 
 #[test]
-fn an_upgrade_loses_nothing_whenever_the_new_agent_is_killed() {
+fn nothing_is_lost_whenever_the_new_agent_is_killed() {
     let seed = env::var("FAIRLEAD_COMPAT_SEED").map_or(1, |seed| seed.parse().expect("a number"));
     let mut random = StdRng::seed_from_u64(seed);
-    for hook in [Hook::BOTH; 2].concat() {
+    for hook in Hook::BOTH {
         let cluster = Cluster::new(hook);
         let load = cluster.load();
-        for node in cluster.lab.nodes() {
-            let released = node.agent();
-            if random.random() {
-                released.kill();
+        for step in [UPGRADE, PREPARE_DOWNGRADE] {
+            for node in cluster.lab.nodes() {
+                let old = node.agent();
+                if random.random() {
+                    old.kill();
+                }
+                for _ in 0..3 {
+                    step.interrupt(node, &mut random);
+                    load.advance();
+                    cluster.assert_nothing_is_lost();
+                }
+                step.take(node);
+                old.wait();
             }
-            for _ in 0..3 {
-                kill_during_takeover(node, &mut random);
-                load.advance();
-                cluster.assert_nothing_is_lost();
-            }
-            Successor::spawn(node, Today).wait_serving();
-            released.wait();
-            load.advance();
-            cluster.assert_nothing_is_lost();
         }
+        cluster.lab.nodes().iter().for_each(|node| DOWNGRADE.take(node));
         load.finish();
+        cluster.assert_nothing_is_lost();
         cluster.lab.nodes().iter().for_each(|node| node.assert_one_program_per_hook(&["eth0"]));
     }
 }
 
-/// Kills a new agent soon after it begins to load or, more often, to move the hooks and the flows.
-fn kill_during_takeover(node: &Node, random: &mut StdRng) {
-    let generations = node.pin_dir().join("generations");
-    let earlier = names_in(&generations);
-    let sign = if random.random_ratio(1, 4) { "maps" } else { "used" };
-    // The steps take from microseconds to tenths of a second, so each order of magnitude is as likely.
-    let delay = Duration::from_secs_f64(10_f64.powf(random.random_range(-4.0..-0.5)));
-    println!("{}: killing the agent {delay:?} after its generation has `{sign}`", node.name());
-
-    let (successor, start) = (Successor::spawn(node, Today), Instant::now());
-    let has_sign =
-        |name: &String| !earlier.contains(name) && generations.join(name).join(sign).symlink_metadata().is_ok();
-    while !names_in(&generations).iter().any(has_sign) {
-        successor.agent.assert_running();
-        assert!(start.elapsed() < PATIENCE, "no new generation has `{sign}`");
-        thread::sleep(Duration::from_micros(200));
-    }
-    thread::sleep(delay);
-    successor.agent.kill();
+#[test]
+fn the_released_agent_leaves_a_newer_layout_alone() {
+    let lab = Lab::with_nodes(1);
+    let (n1, web) = (lab.node(1), lab.service("web").tcp(80).udp(80).backends([&lab.node(1).pod("a")]).apply());
+    let (serving, load) = (n1.agent(), Load::start(Family::BOTH.map(|family| (lab.client(), web.vip(family)))));
+    let (refused, _) = DOWNGRADE.spawn(n1);
+    assert_eq!(refused.wait().code(), Some(1));
+    assert!(refused.log().contains(&format!("have layout {}", UPGRADE.layout)), "{}", refused.log());
+    load.finish();
+    serving.assert_running();
 }
 
 /// The datapath's counters, by their series.
@@ -208,7 +241,7 @@ fn counters(node: &Node) -> BTreeMap<String, u64> {
 }
 
 #[test]
-fn every_packet_is_counted_once_across_an_upgrade() {
+fn every_packet_is_counted_once_across_upgrades_and_a_downgrade() {
     for hook in Hook::BOTH {
         let lab = Lab::builder().nodes(2).hook(hook).without_agents().build();
         let (n1, client, far) = (lab.node(1), lab.client(), lab.node(2).pod("far"));
@@ -228,7 +261,7 @@ fn every_packet_is_counted_once_across_an_upgrade() {
         };
         round();
         let rounds = 1 + thread::scope(|scope| {
-            let upgrading = scope.spawn(|| upgrade(n1));
+            let upgrading = scope.spawn(|| [UPGRADE, PREPARE_DOWNGRADE, DOWNGRADE, UPGRADE].map(|step| step.take(n1)));
             let rounds = client.run(|| (0..).take_while(|_| !upgrading.is_finished()).map(|_| round()).count());
             upgrading.join().expect("the upgrade");
             rounds as u64
