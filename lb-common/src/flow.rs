@@ -39,6 +39,10 @@ impl Path {
     pub const DSR: Self = Self(4);
     /// Not a Service's: it left from a port that Fairlead also uses, and holds that port.
     pub const FOREIGN: Self = Self(5);
+    /// Tagged at ingress, and translated by Fairlead's nftables table. The second side only names the backend.
+    pub const NETFILTER: Self = Self(6);
+    /// From the host itself: translated at egress and redirected. The reply comes back to it by the loopback device.
+    pub const HOST: Self = Self(7);
 
     pub const fn name(self) -> &'static str {
         match self {
@@ -47,6 +51,8 @@ impl Path {
             Self::HAIRPIN => "hairpin",
             Self::DSR => "dsr",
             Self::FOREIGN => "foreign",
+            Self::NETFILTER => "netfilter",
+            Self::HOST => "host",
             _ => "none",
         }
     }

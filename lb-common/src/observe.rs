@@ -62,6 +62,7 @@ reasons! {
     SecondChanceMiss = 18, "second_chance_miss", "A copy of a DSR packet came looking for a flow that is elsewhere.";
     RewriteFailed = 19, "rewrite_failed", "The kernel could not change the packet, for lack of memory or room.";
     BackendUnreachable = 20, "backend_unreachable", "An ICMP error for a SYN was held back, so that its repeat tries another backend.";
+    NetfilterNotReady = 21, "netfilter_not_ready", "It has to go through netfilter, and Fairlead's table is gone or lacks its backend.";
 }
 
 /// Where a program runs.

@@ -4,14 +4,14 @@
 
 use aya_ebpf::bindings::TC_ACT_UNSPEC;
 use lb_common::{
-    flow::Path,
+    flow::{Path, Traits},
     hash::Hash,
     internal::{
         flags::{DeviceFlags, FlowFlags, FrontendFlags},
         lookup::Lookup,
         protocol::{Direction, Family, Protocol},
     },
-    observe::{Hook as Place, Reason},
+    observe::Reason,
     table::{Found, Table},
 };
 use network_types::eth::EthHdr;
@@ -21,17 +21,17 @@ use crate::{
     flow::{
         Flow,
         cache::Cached,
-        source_port,
+        foreign,
         table::{self, Flows},
         track,
     },
-    forward::{next_hop, transmit},
+    forward::{netfilter, next_hop, transmit},
     kernel::{Context, Egress, Hook, IPV4, IPV6, Ingress, Skb, Verdict, Xdp, maps},
     packet::{
         Hint, Packet, geneve,
         rewrite::{self, Ttl},
     },
-    report,
+    report::{self, Service},
 };
 
 type Decision = Result<Verdict, Hint>;
@@ -138,11 +138,10 @@ fn forward<H: Hook>(hook: H, family: Family) -> Decision {
     let Some(found) = Flows::Main.search(hash, &packet.tuple, |_, word| word.live(now)) else {
         return match table::is_moving() {
             true => Err(UNDECIDED),
-            false if may_be_ours::<H>(&packet) => Err(Hint::NO_FLOW),
-            false => Ok(H::NEXT),
+            false => without_flow(hook, &packet, now),
         };
     };
-    let (steady, stands) = (is_steady(&found, &packet, now), stands(&found, &packet));
+    let (steady, stands) = (is_steady(&found, found.place.direction(), &packet, now), stands(&found, &packet));
     let flow = Flows::Main.read(&found, &packet.tuple).ok_or(UNDECIDED)?;
     if !flow.is_handled_at(H::PLACE) {
         return if H::IS_XDP || !packet.flags.is_syn() { Ok(H::NEXT) } else { Err(UNDECIDED) };
@@ -157,11 +156,18 @@ fn forward<H: Hook>(hook: H, family: Family) -> Decision {
             Cached::of(&packet, hash, now).inspect(|cached| cached.remember(&packet, &flow, &found, now));
         }
         redirect(hook, &packet, &flow, hop, family)
+    } else if flow.is_untouched(&packet.tuple) {
+        Ok(H::NEXT)
     } else if flow.path() == Path::DNAT {
         let verdict = rewrite::translate(hook, &packet, &flow.to, Ttl::Keep, family).map(|()| transmit::hand_on(hook));
         Ok(finish::<H>(verdict, &flow, packet.length))
-    } else if flow.to == packet.tuple {
-        Ok(H::NEXT)
+    } else if let Context::Tc(skb) = hook.context()
+        && H::IS_INGRESS
+        && flow.path() == Path::NETFILTER
+        && maps::live().is_some_and(|live| live.bridges.get() == 0)
+    {
+        netfilter::tag(skb, &flow);
+        Ok(finish::<H>(Some(H::NEXT), &flow, packet.length))
     } else {
         Err(UNDECIDED)
     }
@@ -172,10 +178,11 @@ fn forward<H: Hook>(hook: H, family: Family) -> Decision {
 fn syn_in_xdp(packet: &Packet) -> Decision {
     let tuple = &packet.tuple;
     let Some(id) = Glance.frontend_of(&tuple.dst, tuple.ports.dst(), tuple.kind) else { return Ok(Xdp::NEXT) };
-    // Picking a backend must leave nothing behind, in case there is a flow after all. A glance at a NodePort proves
-    // nothing of the address.
+    // Picking a backend must leave nothing behind, in case there is a flow after all. A glance proves nothing of a
+    // NodePort's address, nor that the node does not hold a ClusterIP.
     let plain = frontend::get(id).is_some_and(|frontend| {
         frontend.address == tuple.dst
+            && !frontend.is_cluster_ip()
             && frontend.affinity == 0
             && !frontend.uses(FrontendFlags::DSR | FrontendFlags::EJECTION)
     });
@@ -209,8 +216,8 @@ fn finish<H: Hook>(verdict: Option<Verdict>, flow: &Flow, length: u32) -> Verdic
 
 /// Whether the packet leaves its flow's state and deadline as they are.
 #[inline(always)]
-fn is_steady(found: &Found, packet: &Packet, now: u64) -> bool {
-    found.word.state().is_steady(packet.protocol, found.place.direction(), packet.flags)
+fn is_steady(found: &Found, direction: Direction, packet: &Packet, now: u64) -> bool {
+    found.word.state().is_steady(packet.protocol, direction, packet.flags)
         && found.word.deadline() >= now + u64::from(found.record.idle.get())
 }
 
@@ -218,7 +225,9 @@ fn is_steady(found: &Found, packet: &Packet, now: u64) -> bool {
 #[inline(always)]
 fn stands(found: &Found, packet: &Packet) -> bool {
     match packet.protocol {
-        Protocol::Tcp => !packet.flags.is_syn(),
+        Protocol::Tcp => {
+            !packet.flags.is_syn() && !track::shows_clash(found.word.state(), found.place.direction(), packet.flags)
+        }
         Protocol::Udp => {
             found.place.direction() == Direction::Reply
                 || maps::live().is_some_and(|live| live.plan_epoch.get() == found.record.mark.get())
@@ -226,15 +235,38 @@ fn stands(found: &Found, packet: &Packet) -> bool {
     }
 }
 
-/// For a packet with no flow.
 #[inline(always)]
-fn may_be_ours<H: Hook>(packet: &Packet) -> bool {
+fn without_flow<H: Hook>(hook: H, packet: &Packet, now: u64) -> Decision {
     let tuple = &packet.tuple;
     let has_frontend = || Glance.frontend_of(&tuple.dst, tuple.ports.dst(), tuple.kind).is_some();
-    match H::PLACE {
-        Place::TcEgress => packet.opens() && source_port::is_contested(tuple.ports.src()),
-        Place::Xdp => packet.opens() && has_frontend(),
-        Place::TcIngress | Place::Socket => has_frontend() || concerns_ingress(packet),
+    let may_be_ours = match hook.context() {
+        Context::Xdp(_) => packet.opens() && has_frontend(),
+        Context::Tc(_) if H::IS_INGRESS => has_frontend() || concerns_ingress(packet),
+        Context::Tc(skb) => {
+            if track::may_match_reversed(packet, || skb.is_from_this_host())
+                && let Some(found) = Flows::Main.find(&tuple.reversed(), now)
+                && let Some(decision) = reversed_at_egress(&found, packet, now)
+            {
+                return decision;
+            }
+            let is_hosts =
+                || skb.is_from_this_host() && maps::live().is_some_and(|live| live.destinations.may_hold(&tuple.dst));
+            packet.opens() && (foreign::is_from_contested_port(&Glance, tuple) || (is_hosts() && has_frontend()))
+        }
+    };
+    if may_be_ours { Err(Hint::NO_FLOW) } else { Ok(H::NEXT) }
+}
+
+/// For a packet whose reverse has matched a flow. None if that is of no concern.
+#[inline(always)]
+fn reversed_at_egress(found: &Found, packet: &Packet, now: u64) -> Option<Decision> {
+    match (Traits(found.record.traits.get()).path(), found.place.direction()) {
+        (Path::NETFILTER, Direction::Request) if is_steady(found, Direction::Reply, packet, now) => {
+            report::translated(Egress::PLACE, Service(found.record.service.get()), Direction::Reply, packet.length);
+            Some(Ok(Egress::NEXT))
+        }
+        (Path::NETFILTER, Direction::Request) | (Path::HOST, Direction::Reply) => Some(Err(UNDECIDED)),
+        _ => None,
     }
 }
 
@@ -244,5 +276,5 @@ fn concerns_ingress(packet: &Packet) -> bool {
     let whole = Glance.whole_address(&tuple.dst, tuple.kind).and_then(frontend::get);
     geneve::is_to_tunnel_port(tuple)
         || whole.is_some_and(|whole| whole.uses(FrontendFlags::REFUSES | FrontendFlags::ENDS_HERE))
-        || (packet.opens() && Flows::Main.find(&tuple.reversed(), maps::now()).is_some())
+        || (packet.opens() && (!packet.protocol.is_connectionless() || foreign::may_be_to_endpoint(tuple)))
 }

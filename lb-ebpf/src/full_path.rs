@@ -4,8 +4,10 @@
 //! packet's way with a [`Stop`].
 
 use lb_common::{
+    flow::Path,
     internal::{
-        flags::DeviceFlags,
+        flags::{AddressFlags, DeviceFlags},
+        policy::{is_for_host_only, is_loopback},
         protocol::{Algorithm, Direction, Family},
     },
     observe::{Reason, Trace},
@@ -14,19 +16,26 @@ use lb_common::{
 use network_types::eth::EthHdr;
 
 use crate::{
-    balance::{Pick, PickFlags, frontend::frontend_of},
+    balance::{
+        Pick, PickFlags,
+        frontend::{address_is, frontend_of},
+    },
     flow::{
         Flow,
+        foreign::foreign_flow,
         fragments::follow_first_fragment,
         open::{self, NO_PORT, Opened},
         track::{self, Tracked},
     },
     forward::{
         deliver::{self, deliver, find_hop},
+        netfilter,
         next_hop::{self, Hop, Neighbour},
         path,
     },
-    kernel::{Context, ETHERNET, Egress, Ending, Hook, IPV4, IPV6, Ingress, Note, Skb, Stop, Verdict, Xdp, maps},
+    kernel::{
+        Context, ETHERNET, Egress, Ending, Hook, IPV4, IPV6, Ingress, LOOPBACK, Note, Skb, Stop, Verdict, Xdp, maps,
+    },
     packet::{Arrival, Hint, Packet, Quotation, Shape, Via, geneve, parse::parse_packet, reject::reject},
     report,
     scratch::{self, Scratch, User},
@@ -93,6 +102,12 @@ fn serve<H: Hook>(hook: H, hint: Hint, it: &mut Scratch) -> Result<Verdict, Stop
         file_trace(None, it);
         return Ok(H::NEXT);
     }
+    if let Context::Tc(skb) = hook.context()
+        && H::IS_INGRESS
+        && it.flow.path() == Path::NETFILTER
+    {
+        return Ok(netfilter::hand_over(skb, &it.arrival, &it.packet, &it.pick, &it.flow));
+    }
     deliver(hook, &mut it.packet, &mut it.quotation, &it.flow, &it.route.hop)
 }
 
@@ -119,13 +134,20 @@ fn read<H: Hook>(
         Context::Tc(skb) => {
             if H::IS_EGRESS {
                 arrival.via.set(Via::STRAY, skb.take_note(Note::Stray));
+                arrival.via.set(Via::HOST, skb.is_from_this_host());
             } else {
+                arrival.via.set(Via::RETURN, skb.take_note(Note::Returned));
                 arrival.trace = skb.trace_request();
             }
             // A test run always has an Ethernet header.
             let l3 = if arrival.on(DeviceFlags::ETHERNET) || arrival.is_trace() { ETHERNET } else { 0 };
             parse_packet(skb, l3, packet, quotation).ok_or(Stop::PASS)?;
-            if H::IS_INGRESS && packet.l3 != 0 && !arrival.is_trace() { skb.load(0) } else { None }
+            // The device knows all its addresses, such as those of a balance-alb bond's slaves.
+            if H::IS_INGRESS && packet.l3 != 0 && !arrival.is_trace() && !skb.is_for_this_host() {
+                skb.load(0)
+            } else {
+                None
+            }
         }
     };
     // A bridged pod's frames name the bridge, so only an outside device's address counts.
@@ -206,7 +228,7 @@ fn track(arrival: &Arrival, packet: &Packet, pick: &mut Pick, flow: &mut Flow) -
 fn balance<H: Hook>(hook: H, it: &mut Scratch) -> Result<(), Stop> {
     let it = it.afresh();
     let Scratch { arrival, packet, pick, flow, route, candidates, .. } = it;
-    if H::IS_EGRESS || arrival.came(Via::OTHER_HOST) {
+    if !may_be_balanced(hook, arrival, packet) {
         return Err(Stop::PASS);
     }
     pick.frontend = match arrival.hint.frontend() {
@@ -225,15 +247,33 @@ fn balance<H: Hook>(hook: H, it: &mut Scratch) -> Result<(), Stop> {
         Err(Stop::PASS) if H::IS_INGRESS => Err(path::unclaimed(packet)),
         chosen => chosen,
     }?;
-    if flow.is_redirected() {
+    if flow.is_routed_here() {
         next_hop::route_new_flow(hook, arrival, flow, route)?;
+    } else if flow.path() == Path::NETFILTER {
+        // Only TC can tag a packet. No flow opens that the table could not carry.
+        if H::IS_XDP { Err(Stop::PASS) } else { netfilter::find_tag(flow).ok_or(netfilter::NOT_READY) }?;
     }
     if let Context::Tc(skb) = hook.context()
+        && H::IS_INGRESS
         && arrival.on(DeviceFlags::POD)
     {
         sockets::learn_pod(skb);
     }
     Ok(())
+}
+
+/// At ingress: a packet for this node. At egress: one that the host opens a connection with.
+#[inline(always)]
+fn may_be_balanced<H: Hook>(hook: H, arrival: &Arrival, packet: &Packet) -> bool {
+    match hook.context() {
+        Context::Tc(skb) if H::IS_EGRESS => {
+            arrival.came(Via::HOST)
+                && packet.opens()
+                && (is_loopback(&packet.tuple.src) || address_is(&packet.tuple.src, AddressFlags::LOCAL))
+                && !sockets::is_exempt(skb)
+        }
+        Context::Tc(_) | Context::Xdp(_) => !arrival.came(Via::OTHER_HOST) && !is_for_host_only(&packet.tuple.dst),
+    }
 }
 
 #[inline(always)]
@@ -262,10 +302,11 @@ fn open(it: &mut Scratch) -> Result<(), Stop> {
 #[inline(always)]
 fn keep_apart<H: Hook>(it: &mut Scratch) -> Result<(), Stop> {
     let it = it.afresh();
-    if H::IS_XDP {
+    // Nothing on the loopback device meets the ingress hook.
+    if H::IS_XDP || it.arrival.ifindex == LOOPBACK {
         return Err(Stop::PASS);
     }
-    open::foreign_flow(&it.arrival, &it.packet, &mut it.flow).ok_or(Stop::PASS)?;
+    foreign_flow(&it.arrival, &it.packet, &mut it.flow).ok_or(Stop::PASS)?;
     // What is not ours is not ours to drop, however full the table is.
     open(it).map_err(|_| Stop::PASS)
 }
@@ -309,7 +350,11 @@ fn conclude<H: Hook>(hook: H, mut stop: Stop, it: &mut Scratch) -> Verdict {
 fn answer<H: Hook>(skb: Skb, reason: Reason, it: &mut Scratch) -> Option<Verdict> {
     let it = it.afresh();
     reject(skb, reason, it.route.hop.mtu.into(), &it.packet, &mut it.rejection)?;
-    Some(if H::IS_EGRESS {
+    Some(if H::IS_EGRESS && it.arrival.came(Via::HOST) {
+        deliver::ensure_ethernet(skb, &mut it.packet)?;
+        skb.store(0, &Hop::HOST.macs)?;
+        skb.send_to_host()
+    } else if H::IS_EGRESS {
         skb.turn_back()
     } else if it.arrival.on(DeviceFlags::NEEDS_ROUTE) {
         deliver::ensure_ethernet(skb, &mut it.packet)?;

@@ -39,7 +39,8 @@ use aya_ebpf::{
 };
 
 use crate::{
-    kernel::{Egress, Hook, Ingress, Note, Skb, Xdp, maps},
+    forward::netfilter,
+    kernel::{Egress, Hook, Ingress, LOOPBACK, Note, Skb, Xdp, maps},
     packet::Hint,
     sockets::Call,
 };
@@ -53,12 +54,16 @@ pub fn fairlead_xdp(context: XdpContext) -> u32 {
 #[classifier]
 pub fn fairlead_in(context: TcContext) -> i32 {
     let skb = Skb(context.skb.skb);
+    if skb.ifindex() == LOOPBACK && skb.trace_request().is_none() {
+        return if skb.take_note(Note::ForHost) { skb.transmit_by_neighbour(LOOPBACK) } else { Ingress::NEXT }.0;
+    }
     // A tagged frame comes by again on its VLAN's own device.
     if skb.has_vlan() || skb.take_note(Note::Translated) {
         return Ingress::NEXT.0;
     }
     skb.take_note(Note::Finished);
-    if skb.trace_request().is_some() {
+    netfilter::untag(skb);
+    if skb.trace_request().is_some() || skb.has_note(Note::Returned) {
         return full_path::full_ingress(skb, Hint::NOTHING).0;
     }
     fast_path::run(Ingress::new(skb)).unwrap_or_else(|hint| full_path::full_ingress(skb, hint)).0
@@ -67,6 +72,7 @@ pub fn fairlead_in(context: TcContext) -> i32 {
 #[classifier]
 pub fn fairlead_out(context: TcContext) -> i32 {
     let skb = Skb(context.skb.skb);
+    netfilter::untag(skb);
     if skb.has_vlan() || skb.has_note(Note::Finished) {
         return Egress::NEXT.0;
     }
@@ -100,8 +106,8 @@ socket_hooks! {
     sendmsg6: fairlead_send6 => true, send;
     recvmsg4: fairlead_recv4 => false, show_frontend;
     recvmsg6: fairlead_recv6 => true, show_frontend;
-    getpeername4: fairlead_peer4 => false, show_frontend;
-    getpeername6: fairlead_peer6 => true, show_frontend;
+    getpeername4: fairlead_peer4 => false, show_peer;
+    getpeername6: fairlead_peer6 => true, show_peer;
 }
 
 #[unsafe(link_section = "license")]

@@ -16,6 +16,10 @@ impl Counters {
         self.0.packets[program as usize]
     }
 
+    pub fn flows_opened(&self) -> u64 {
+        self.0.flows_opened
+    }
+
     pub fn drops(&self, reason: Reason) -> u64 {
         self.0.drops[reason as usize]
     }

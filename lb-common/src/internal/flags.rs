@@ -48,6 +48,8 @@ bitflags! {
         const EJECTION = Frontend::EJECTS;
         const REFUSES = Frontend::REFUSES;
         const ENDS_HERE = Frontend::ENDS_HERE;
+        /// Its backends are promised their clients' addresses, so nothing is masqueraded by choice.
+        const KEEPS_SOURCE = 1 << 4;
     }
 
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +58,8 @@ bitflags! {
         const EJECTION = Traits::WATCHED;
         /// Its requests may come through the DSR tunnel, so the client is told a smaller MSS.
         const CLAMP_MSS = Traits::CLAMPED;
+        /// Its backend must see an address of this node's, even if it runs here.
+        const MASQUERADE = 1 << 26;
     }
 }
 
@@ -86,6 +90,11 @@ impl Frontend {
     #[inline(always)]
     pub const fn uses(&self, flags: FrontendFlags) -> bool {
         self.has(flags.bits())
+    }
+
+    #[inline(always)]
+    pub const fn is_cluster_ip(&self) -> bool {
+        self.flags >> Self::KIND_SHIFT == 0
     }
 }
 

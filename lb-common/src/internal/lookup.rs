@@ -26,6 +26,8 @@ pub trait Lookup {
     /// The entry of the index with exactly this key.
     fn entry(&self, address: &Addr, port: Port, kind: Kind) -> Option<FrontendId>;
 
+    fn is_cluster_ip(&self, id: FrontendId) -> bool;
+
     /// Whether an address has any of these flags.
     fn address_is(&self, address: &Addr, flags: AddressFlags) -> bool;
 
@@ -38,6 +40,8 @@ pub trait Lookup {
         }
         match self.entry(address, port, kind) {
             None => self.node_port(port, kind).filter(|_| self.address_is(address, AddressFlags::NODE_PORT)),
+            // A ClusterIP that the node holds is its own server's, such as a DNS cache.
+            Some(id) if self.is_cluster_ip(id) && self.address_is(address, AddressFlags::LOCAL) => None,
             exact => exact,
         }
     }

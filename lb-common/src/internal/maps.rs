@@ -42,11 +42,18 @@ macro_rules! pinned_maps {
             UDP_SOCKETS: Lru<$crate::memory::SocketKey, $crate::memory::SocketRoute, 16_384>, Node, version 1;
             /// The cookies of pods' network namespaces, and of sockets that may be in one.
             POD_SOCKETS: Lru<u64, u64, 4096>, Node, version 1;
+            /// The cookies of sockets whose packets must not be balanced, although they go to a frontend.
+            EXEMPT_SOCKETS: Lru<u64, u32, 1024>, Node, version 1;
+            /// A trie takes no memory while it is empty.
+            BACKEND_TAGS: Trie<$crate::tuple::Endpoint, $crate::internal::policy::Tags, 16_777_216>, Node, version 1;
             TOTALS: PerCpu<$crate::observe::Totals, 1>, Node, version 1;
             TRAFFIC: Mapped<$crate::traffic::Count>, Node, version 1;
             DROPS: Ring<$crate::observe::DropEvent, 65_536>, Node, version 1;
 
             LIVE: Mapped<$crate::host::Live>, Generation, version 1;
+            POLICY: Mapped<$crate::internal::policy::Policy>, Generation, version 2;
+            /// The address that SNAT uses towards each of the node's subnets.
+            SOURCES: Trie<$crate::internal::policy::OnLink, $crate::tuple::Addr, 131_072>, Generation, version 2;
             FRONTEND_INDEX: Mapped<$crate::index::Bucket>, Generation, version 1;
             FRONTENDS: Mapped<$crate::plan::Frontend>, Generation, version 1;
             ARENA: Mapped<$crate::plan::Cell>, Generation, version 1;

@@ -3,6 +3,7 @@
 pub mod flags;
 pub mod lookup;
 pub mod maps;
+pub mod policy;
 pub mod protocol;
 pub mod record;
 pub mod stored;

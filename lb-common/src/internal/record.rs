@@ -109,7 +109,7 @@ impl Path {
     /// Whether replies find the flow by its second side. If not, that side only names the backend.
     #[inline(always)]
     pub const fn indexes_reply(self) -> bool {
-        self.0 != Self::DSR.0
+        self.0 != Self::DSR.0 && self.0 != Self::NETFILTER.0
     }
 }
 

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::record::Details;
+use super::{policy::Policy, record::Details};
 use crate::{
     express::Line,
     flow::{Record, Side, Upper},
@@ -35,4 +35,4 @@ macro_rules! shared_words {
     };
 }
 
-shared_words!(Shared32, Shared64, Bucket, Count, Destinations, Details, Line, Live, Record, Side, Upper);
+shared_words!(Shared32, Shared64, Bucket, Count, Destinations, Details, Line, Live, Policy, Record, Side, Upper);

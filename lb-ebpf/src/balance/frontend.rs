@@ -17,7 +17,8 @@ use crate::kernel::maps;
 /// The plan's tables. Each lookup is a call.
 pub struct Plan;
 
-/// The same with no call, for the fast path. It takes any address to be one that NodePorts answer on.
+/// The same with no call, for the fast path. It may find a frontend where [`Plan`] would not, since it takes NodePorts
+/// to answer on any address, and no ClusterIP to be the node's.
 pub struct Glance;
 
 impl Frontends for Glance {
@@ -44,6 +45,11 @@ impl Lookup for Glance {
     }
 
     #[inline(always)]
+    fn is_cluster_ip(&self, _: FrontendId) -> bool {
+        false
+    }
+
+    #[inline(always)]
     fn address_is(&self, _: &Addr, flags: AddressFlags) -> bool {
         flags == AddressFlags::NODE_PORT
     }
@@ -53,6 +59,11 @@ impl Lookup for Plan {
     #[inline(always)]
     fn entry(&self, address: &Addr, port: Port, kind: Kind) -> Option<FrontendId> {
         frontend_entry(address, port, kind)
+    }
+
+    #[inline(always)]
+    fn is_cluster_ip(&self, id: FrontendId) -> bool {
+        get(id).is_some_and(Frontend::is_cluster_ip)
     }
 
     #[inline(always)]

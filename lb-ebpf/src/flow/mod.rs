@@ -2,6 +2,7 @@
 
 mod allocate;
 pub mod cache;
+pub mod foreign;
 pub mod fragments;
 pub mod open;
 pub mod source_port;
@@ -52,22 +53,37 @@ impl Flow {
     /// Whether this hook is the one that translates this direction. See "Paths" in the architecture guide.
     #[inline(always)]
     pub fn is_handled_at(&self, hook: Place) -> bool {
-        let at_egress = self.path()
-            == match self.direction() {
-                Direction::Request => Path::FOREIGN,
-                Direction::Reply => Path::DNAT,
-            };
+        let (at_ingress, at_egress) = match (self.path(), self.direction()) {
+            (Path::FOREIGN | Path::HOST, Direction::Request) | (Path::DNAT | Path::NETFILTER, Direction::Reply) => {
+                (false, true)
+            }
+            // The first must not leave untranslated, and the second comes by egress from a backend on the host.
+            (Path::NETFILTER, Direction::Request) | (Path::HOST, Direction::Reply) => (true, true),
+            _ => (true, false),
+        };
         match hook {
             Place::TcEgress => at_egress,
-            Place::TcIngress => !at_egress,
+            Place::TcIngress => at_ingress,
             Place::Xdp | Place::Socket => self.is_redirected(),
         }
     }
 
-    /// Whether its packets skip the stack.
+    /// Whether its packets go from one device to another, and skip the stack.
     #[inline(always)]
     pub fn is_redirected(&self) -> bool {
         matches!(self.path(), Path::SNAT | Path::DSR)
+    }
+
+    /// Whether it only holds the tuple of a connection that is not ours.
+    #[inline(always)]
+    pub fn is_untouched(&self, tuple: &Tuple) -> bool {
+        self.service == Service::NONE && self.to == *tuple
+    }
+
+    /// Whether the datapath has to find its next hops.
+    #[inline(always)]
+    pub fn is_routed_here(&self) -> bool {
+        self.is_redirected() || self.path() == Path::HOST
     }
 
     #[inline(always)]

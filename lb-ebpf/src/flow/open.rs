@@ -1,13 +1,12 @@
 //! Opening a flow: a record, a source port that makes its reply unique, and its place in the index.
 
 use lb_common::{
-    flow::{FOREIGN_TCP_SECONDS, FOREIGN_UDP_SECONDS, Path, State, Traits, Word},
+    flow::{FOREIGN_TCP_SECONDS, FOREIGN_UDP_SECONDS, Path, State, Word},
     internal::{
-        flags::{AddressFlags, FlowFlags},
         protocol::{Direction, Protocol},
         record::{Contents, Holder, Open},
     },
-    observe::{Hook as Place, Reason},
+    observe::Reason,
     tuple::Tuple,
 };
 
@@ -18,7 +17,7 @@ use super::{
     table::{self, Clash},
 };
 use crate::{
-    balance::{Pick, frontend::address_is},
+    balance::Pick,
     kernel::Stop,
     packet::{Arrival, Packet, Shape},
     report::{self, Service},
@@ -109,35 +108,5 @@ global! {
             Clash::Rival(_) => Ok(Opened::LostRace),
             Clash::BucketFull => Err(TABLE_FULL),
         }
-    }
-}
-
-/// Whether egress would take a packet with this tuple for a Service's reply.
-#[inline(always)]
-fn reply_is_translated(now: u64, reply: &Tuple) -> bool {
-    table::find(reply, now).is_some_and(|holder| {
-        holder.direction() == Direction::Reply
-            && holder.record().is_some_and(|record| Traits(record.traits.get()).path() == Path::DNAT)
-    })
-}
-
-global! {
-    /// Makes a flow for a connection that is not ours, if its replies could be taken for ours. The flow holds its
-    /// tuple, or moves its source port if one of ours already does.
-    ///
-    /// At egress that is one from a port of this node's that we use too. At ingress it is one straight to a backend,
-    /// from the address and port that has also reached that backend through a Service.
-    pub fn foreign_flow(arrival: &Arrival, packet: &Packet, flow: &mut Flow) -> Option<()> {
-        let tuple = &packet.tuple;
-        let path = if !packet.opens() {
-            None
-        } else if arrival.at(Place::TcEgress) {
-            (source_port::is_contested(tuple.ports.src()) && address_is(&tuple.src, AddressFlags::LOCAL))
-                .then_some(Path::FOREIGN)
-        } else {
-            reply_is_translated(arrival.now, &tuple.reversed()).then_some(Path::DNAT)
-        }?;
-        *flow = Flow::new(*tuple, Traits::of(tuple.kind, path, FlowFlags::empty()), Service::NONE);
-        Some(())
     }
 }

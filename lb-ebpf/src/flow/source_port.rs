@@ -5,7 +5,7 @@ use lb_common::{
     hash::Hash,
     host::{Live, PortRange},
     internal::{
-        flags::{DeviceFlags, FlowFlags},
+        flags::FlowFlags,
         record::{Contents, Holder, Open},
     },
     table::Table,
@@ -25,9 +25,11 @@ use crate::{
     report::{self, Service},
 };
 
-/// Where a pod's ephemeral ports begin, and the ports below the NodePorts that they are moved to.
-const EPHEMERAL: u32 = 32_768;
+/// Where a port moves to when its address stays: below the NodePorts, and the ephemeral ports of most clients.
 const SPARE: PortRange = PortRange::new(1024, 29_999);
+/// A port below 1024 stays below it, since servers such as NFS trust those. These are the ones that Linux's own clients
+/// use: some network cards take lower ones for their management.
+const PRIVILEGED: PortRange = PortRange::new(665, 1023);
 
 /// Ports tried for one flow. Early tries take only a free port, and later ones that of a flow which closed a while ago.
 /// The last resort is any closed flow's, or a half-open one's.
@@ -50,10 +52,20 @@ pub struct PortSearch {
     /// Where in its range the search is, and how far it steps.
     position: u32,
     stride: u32,
+    range: Range,
+}
+
+/// The ports that a search goes through.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+enum Range {
+    Spare,
+    Privileged,
+    Snat,
 }
 
 global! {
-    /// Starts a search. Its first port is the same whenever a client reuses its own, which lets the backend take the
+    /// Starts a search, with the client's own port where that is safe. The first port is the same whenever a client reuses its own, which lets the backend take the
     /// connection out of TIME_WAIT as it would without us.
     pub fn port_begin(arrival: &Arrival, packet: &Packet, pick: &Pick, flow: &Flow, search: &mut PortSearch) -> () {
         search.reply = flow.to.reversed();
@@ -65,30 +77,31 @@ global! {
         let hash = Hash::tuple(param!(seed), tuple).with(salt, 0);
         search.stride = 65_536 + ((STRIDES >> ((hash.0 >> 28 & 7) * 8)) & 0xff) as u32;
         search.position = (hash.0 >> 40) as u32;
-        let own = u32::from(tuple.ports.src().number());
-        if flow.path() == Path::SNAT {
-            search.try_port(in_range(flow, search.position));
-        } else if flow.service != Service::NONE && arrival.on(DeviceFlags::POD) && own >= EPHEMERAL {
-            // The pod may use the same ephemeral port straight to the backend, and cannot know of the clash.
-            let offset = Hash::frontend(param!(seed), &tuple.dst, tuple.ports.dst(), tuple.kind).below(SPARE.count());
-            search.try_port(SPARE.first() + (own - EPHEMERAL + offset) % SPARE.count());
+        let own = tuple.ports.src().number();
+        search.range = match (own, flow.path()) {
+            (1..1024, _) => Range::Privileged,
+            (_, Path::SNAT | Path::FOREIGN | Path::HOST) => Range::Snat,
+            _ => Range::Spare,
+        };
+        // From an address of this node's, only a contested port is safe: egress watches no other for the host's own use.
+        // A UDP port of the host's is the exception, since no other socket can have it.
+        let shares_address = flow.path() == Path::SNAT || (flow.path() == Path::HOST && !packet.protocol.is_connectionless());
+        if shares_address && !PRIVILEGED.contains(own) {
+            search.try_position();
         }
     }
 }
 
 impl PortSearch {
+    /// Tries the port at `position`, or zero if the range is empty.
     #[inline(always)]
-    fn try_port(&mut self, number: u32) {
+    fn try_position(&mut self) {
+        let number = match self.range {
+            Range::Spare => SPARE.first() + self.position % SPARE.count(),
+            Range::Privileged => PRIVILEGED.first() + self.position % PRIVILEGED.count(),
+            Range::Snat => maps::live().map_or(0, |live| snat_port(live, self.position)),
+        };
         self.reply.ports = Ports::new(self.reply.ports.src(), Port::new(number as u16));
-    }
-}
-
-/// The port at a position in the flow's range, or zero if the range is empty.
-#[inline(always)]
-fn in_range(flow: &Flow, position: u32) -> u32 {
-    match maps::live() {
-        Some(live) if matches!(flow.path(), Path::SNAT | Path::FOREIGN) => snat_port(live, position),
-        _ => SPARE.first() + position % SPARE.count(),
     }
 }
 
@@ -116,16 +129,16 @@ pub fn port_claim(arrival: &Arrival, packet: &Packet, flow: &mut Flow, search: &
 global! {
     fn port_search(arrival: &Arrival, packet: &Packet, flow: &Flow, search: &mut PortSearch) -> bool {
         (1..TRIES).any(|attempt| {
-            port_advance(flow, search);
+            port_advance(search);
             port_try(attempt, arrival, packet, flow, search)
         })
     }
 }
 
 global! {
-    fn port_advance(flow: &Flow, search: &mut PortSearch) -> () {
+    fn port_advance(search: &mut PortSearch) -> () {
         search.position += search.stride;
-        search.try_port(in_range(flow, search.position));
+        search.try_position();
     }
 }
 
@@ -133,7 +146,7 @@ global! {
     fn port_try(attempt: u32, arrival: &Arrival, packet: &Packet, flow: &Flow, search: &PortSearch) -> bool {
         let (reply, port) = (&search.reply, search.reply.ports.dst());
         // Zero means that there is no port to offer, unless it is the client's own.
-        if (attempt > 0 || flow.is_redirected()) && (port == Port(0) || geneve::is_tunnel_port(port)) {
+        if (attempt > 0 || flow.is_routed_here()) && (port == Port(0) || geneve::is_tunnel_port(port)) {
             return false;
         }
         if arrival.is_trace() {
@@ -236,7 +249,9 @@ global! {
 pub fn is_contested(port: Port) -> bool {
     !geneve::is_tunnel_port(port)
         && maps::live().is_some_and(|live| {
-            let [a, b, c, d] = &live.snat_ports;
-            [a, b, c, d, &live.node_ports].into_iter().any(|range| PortRange(range.get()).contains(port.number()))
+            PRIVILEGED.contains(port.number()) || {
+                let [a, b, c, d] = &live.snat_ports;
+                [a, b, c, d, &live.node_ports].into_iter().any(|range| PortRange(range.get()).contains(port.number()))
+            }
         })
 }

@@ -5,14 +5,16 @@ use lb_common::{
     internal::{
         flags::{AddressFlags, FlowFlags, TcpFlags},
         lookup::FrontendId,
+        policy::PolicyFlags,
         protocol::{Direction, Protocol},
     },
-    observe::Reason,
+    observe::{Hook as Place, Reason},
     table::Table,
+    tuple::Tuple,
 };
 
 use super::{
-    Flow, Handle, cache, source_port,
+    Flow, Handle, cache, foreign, source_port,
     table::{self, Flows},
 };
 use crate::{
@@ -20,7 +22,7 @@ use crate::{
         Pick, PickFlags, backend_set, ejection,
         frontend::{self, address_is, frontend_of},
     },
-    kernel::Stop,
+    kernel::{Stop, maps},
     packet::{Arrival, Packet, Shape, Via},
     report::{self, Service},
 };
@@ -38,7 +40,8 @@ global! {
     /// Fills `flow` for a packet that this hook is to deliver, and records the packet in the flow's state. `pick`
     /// learns what the flow's successor should do differently.
     pub fn track(arrival: &Arrival, packet: &Packet, pick: &mut Pick, flow: &mut Flow) -> Result<Tracked, Stop> {
-        if table::search(|table| track_find(table, arrival.now, packet, flow)).is_none() {
+        let found = table::search(|table| track_find(table, arrival.now, &packet.tuple, flow));
+        if found.is_none() && !(arrival.at(Place::TcEgress) && track_reversed(arrival, packet, flow)) {
             return Ok(Tracked::Unknown);
         }
         let is_request = flow.direction() == Direction::Request;
@@ -52,6 +55,17 @@ global! {
         }
         if !flow.is_handled_at(arrival.hook) {
             return Err(Stop::PASS);
+        }
+        // Translated, it would have the client reset that connection. The client's next SYN gets another port.
+        let is_dnat = flow.path() == Path::DNAT && flow.service != Service::NONE;
+        if is_dnat && shows_clash(flow.word.state(), flow.direction(), packet.flags) {
+            (flow.handle, flow.to) = (flow.handle.request(), packet.tuple.reversed());
+            source_port::park(flow, arrival.now);
+            return Err(Stop::PASS);
+        }
+        let is_leaving_netfilter = flow.path() == Path::NETFILTER && arrival.at(Place::TcEgress);
+        if is_request && is_leaving_netfilter {
+            return Ok(Tracked::Known);
         }
         if is_request && packet.opens() && !stands(arrival, packet, pick, flow) {
             return Ok(end(arrival, packet, flow));
@@ -76,10 +90,51 @@ global! {
 }
 
 global! {
-    fn track_find(table: Flows, now: u64, packet: &Packet, flow: &mut Flow) -> Option<()> {
-        *flow = table.read(&table.find(&packet.tuple, now)?, &packet.tuple)?;
+    fn track_find(table: Flows, now: u64, tuple: &Tuple, flow: &mut Flow) -> Option<()> {
+        *flow = table.read(&table.find(tuple, now)?, tuple)?;
         Some(())
     }
+}
+
+/// Whether a packet at egress that matches no flow may concern the one that its reverse matches.
+#[inline(always)]
+pub fn may_match_reversed(packet: &Packet, is_from_host: impl FnOnce() -> bool) -> bool {
+    maps::policy_has(PolicyFlags::NETFILTER_FLOWS)
+        || (packet.protocol.is_connectionless() && is_from_host() && foreign::may_be_to_endpoint(&packet.tuple))
+}
+
+global! {
+    /// At egress: whether the packet is a reply that netfilter has translated back, and so is its request in reverse.
+    fn track_reversed(arrival: &Arrival, packet: &Packet, flow: &mut Flow) -> bool {
+        if !may_match_reversed(packet, || arrival.came(Via::HOST)) {
+            return false;
+        }
+        let reversed = packet.tuple.reversed();
+        if table::search(|table| track_find(table, arrival.now, &reversed, flow)).is_none() {
+            return false;
+        }
+        match (flow.path(), flow.direction()) {
+            (Path::NETFILTER, Direction::Request) => {
+                flow.handle = flow.handle.reply();
+                return true;
+            }
+            // Another of the host's sockets has the port now, and talks straight to the backend.
+            (Path::HOST, Direction::Reply) if packet.opens() && packet.protocol.is_connectionless() => {
+                table::flow_retire(flow.handle, flow.word);
+            }
+            _ => {}
+        }
+        false
+    }
+}
+
+/// Whether a reply shows that the backend already had a connection with the flow's tuple, of which this node has no
+/// record. It answers the SYN with a bare ACK, or goes on sending.
+#[inline(always)]
+pub fn shows_clash(state: State, direction: Direction, flags: TcpFlags) -> bool {
+    state == State::UNANSWERED
+        && direction == Direction::Reply
+        && flags & (TcpFlags::SYN | TcpFlags::RST | TcpFlags::ACK) == TcpFlags::ACK
 }
 
 /// Whether a request that could open a flow belongs to the one that it found.
@@ -186,7 +241,7 @@ fn track_datagram(arrival: &Arrival, packet: &Packet, flow: &Flow) -> bool {
     }
     let stands = flow.service == Service::NONE
         || frontend_of(&packet.tuple).is_some_and(|frontend| track_is_serving(frontend, flow));
-    if stands {
+    if stands && !arrival.is_trace() {
         flow.handle.record().inspect(|record| record.set_mark(flow.word, arrival.epoch));
     }
     stands
@@ -195,17 +250,23 @@ fn track_datagram(arrival: &Arrival, packet: &Packet, flow: &Flow) -> bool {
 global! {
     fn track_is_serving(id: FrontendId, flow: &Flow) -> bool {
         frontend::get(id).is_some_and(|frontend| backend_set::find(frontend.serving, &flow.to.destination()).is_some())
-            && (flow.path() != Path::SNAT || address_is(&flow.to.src, AddressFlags::LOCAL))
+            && match flow.path() {
+                Path::SNAT | Path::HOST => address_is(&flow.to.src, AddressFlags::LOCAL),
+                // The table stays for as long as conntrack has a flow through it.
+                Path::NETFILTER => maps::policy_has(PolicyFlags::NETFILTER_FLOWS),
+                _ => true,
+            }
     }
 }
 
 global! {
     /// Counts a flow's first reply for or against its backend.
     fn track_answer(packet: &Packet, flow: &Flow) -> () {
+        let backend = if flow.path() == Path::NETFILTER { flow.to.destination() } else { packet.tuple.source() };
         if packet.flags.contains(TcpFlags::RST) {
-            ejection::failed(&packet.tuple.source(), flow.service);
+            ejection::failed(&backend, flow.service);
         } else if packet.flags.is_syn_ack() {
-            ejection::answered(&packet.tuple.source(), flow.service);
+            ejection::answered(&backend, flow.service);
         }
     }
 }

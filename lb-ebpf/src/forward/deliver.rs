@@ -2,17 +2,23 @@
 
 use lb_common::{
     flow::Path,
-    internal::flags::{DeviceFlags, FlowFlags},
+    internal::{
+        flags::{AddressFlags, DeviceFlags, FlowFlags},
+        policy::is_loopback,
+    },
     observe::Reason,
+    tuple::Addr,
 };
 
 use super::{
+    netfilter,
     next_hop::{self, Hop, NO_ROUTE, Route},
     transmit::{self, added_length, can_transmit, hand_on, wire_length},
 };
 use crate::{
+    balance::frontend::address_is,
     flow::Flow,
-    kernel::{Context, ETHERNET, Hook, Ingress, Skb, Stop, Verdict, Xdp},
+    kernel::{Context, ETHERNET, Hook, Ingress, LOOPBACK, Skb, Stop, Verdict, Xdp},
     packet::{
         Arrival, Packet, Quotation, Shape, geneve,
         icmp::{self, Sender},
@@ -23,7 +29,7 @@ use crate::{
 
 pub const REWRITE_FAILED: Stop = Stop::drop(Reason::RewriteFailed);
 
-/// For a flow that is redirected: fills `route.hop`, and does the checks that the stack would.
+/// For a flow that skips the stack: fills `route.hop`, and does the checks that the stack would.
 #[inline(always)]
 pub fn find_hop<H: Hook>(
     hook: H,
@@ -35,7 +41,14 @@ pub fn find_hop<H: Hook>(
     if !flow.is_handled_at(H::PLACE) {
         return Err(Stop::PASS);
     }
-    if H::IS_EGRESS || !flow.is_redirected() {
+    if !H::IS_XDP && flow.path() == Path::NETFILTER {
+        return netfilter::check(arrival, packet, flow);
+    }
+    if !flow.is_routed_here() {
+        return Ok(());
+    }
+    if !H::IS_XDP && flow.path() == Path::HOST && address_is_host(&flow.to.dst) {
+        route.hop = Hop::HOST;
         return Ok(());
     }
     // Opening the flow may have routed it already.
@@ -49,10 +62,16 @@ pub fn find_hop<H: Hook>(
     if !can_transmit::<H>(&route.hop) {
         return Err(Stop::PASS);
     }
-    if flow.path() != Path::DSR && packet.ttl() <= 1 {
+    if flow.path() == Path::SNAT && packet.ttl() <= 1 {
         return Err(Stop::refuse(Reason::TtlExpired));
     }
     check_size(hook, packet, flow, &mut route.hop)
+}
+
+global! {
+    fn address_is_host(address: &Addr) -> bool {
+        is_loopback(address) || address_is(address, AddressFlags::LOCAL)
+    }
 }
 
 /// On failure, `hop.mtu` is what to tell the sender.
@@ -88,7 +107,8 @@ pub fn deliver<H: Hook>(
 ) -> Result<Verdict, Stop> {
     let verdict = match hook.context() {
         Context::Xdp(xdp) => deliver_in_xdp(xdp, packet, flow).and_then(|()| transmit::transmit(hook, hop)),
-        Context::Tc(skb) if H::IS_INGRESS && flow.is_redirected() => redirect(skb, packet, quotation, flow, hop),
+        Context::Tc(_) if flow.path() == Path::NETFILTER || flow.is_untouched(&packet.tuple) => Some(H::NEXT),
+        Context::Tc(skb) if flow.is_routed_here() => redirect(hook, skb, packet, quotation, flow, hop),
         Context::Tc(skb) => through_stack(hook, skb, packet, quotation, flow),
     };
     let verdict = verdict.ok_or(REWRITE_FAILED)?;
@@ -97,14 +117,24 @@ pub fn deliver<H: Hook>(
 }
 
 #[inline(always)]
-fn redirect(skb: Skb, packet: &mut Packet, quotation: &mut Quotation, flow: &Flow, hop: &Hop) -> Option<Verdict> {
-    if flow.path() == Path::DSR {
+fn redirect<H: Hook>(
+    hook: H,
+    skb: Skb,
+    packet: &mut Packet,
+    quotation: &mut Quotation,
+    flow: &Flow,
+    hop: &Hop,
+) -> Option<Verdict> {
+    if H::IS_INGRESS && flow.path() == Path::DSR {
         deliver_encapsulate(skb, packet, flow)?;
     } else {
-        translate(skb, packet, quotation, flow, Ttl::Decrement)?;
+        translate(skb, packet, quotation, flow, if flow.path() == Path::HOST { Ttl::Keep } else { Ttl::Decrement })?;
     }
     ensure_ethernet(skb, packet)?;
-    transmit::transmit(Ingress::new(skb), hop)
+    if H::IS_EGRESS && hop.ifindex == LOOPBACK {
+        return skb.store(0, &hop.macs).map(|()| skb.send_to_host());
+    }
+    transmit::transmit(hook, hop)
 }
 
 #[inline(always)]
@@ -131,7 +161,8 @@ fn translate(skb: Skb, packet: &Packet, quotation: &mut Quotation, flow: &Flow, 
     if !packet.is(Shape::ICMP_ERROR) {
         return deliver_translate(skb, packet, flow, ttl);
     }
-    let sender = if matches!(flow.path(), Path::SNAT | Path::HAIRPIN) { Sender::Flow } else { Sender::Router };
+    let sender =
+        if matches!(flow.path(), Path::SNAT | Path::HAIRPIN | Path::HOST) { Sender::Flow } else { Sender::Router };
     icmp::translate(skb, packet, quotation, &flow.to, ttl, sender)
 }
 

@@ -9,7 +9,7 @@
 
 use aya_ebpf::{
     bindings::{BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_NOT_FWDED, BPF_FIB_LKUP_RET_SUCCESS, bpf_fib_lookup},
-    btf_maps::PerCpuArray,
+    btf_maps::{PerCpuArray, lpm_trie::Key},
     macros::btf_map,
 };
 use bitflags::bitflags;
@@ -17,7 +17,8 @@ use lb_common::{
     flow::{Path, Traits},
     hash::Hash,
     internal::{
-        flags::{AddressFlags, DeviceFlags},
+        flags::{AddressFlags, DeviceFlags, FlowFlags},
+        policy::{OnLink, is_loopback},
         protocol::Direction,
         record::HopId,
     },
@@ -29,7 +30,7 @@ use lb_common::{
 use crate::{
     balance::frontend::address_is,
     flow::Flow,
-    kernel::{Hook, Stop, maps, maps::compiler_fence},
+    kernel::{Hook, LOOPBACK, Stop, maps, maps::compiler_fence},
     packet::Arrival,
 };
 
@@ -69,6 +70,14 @@ bitflags! {
 }
 
 impl Hop {
+    /// To the host's own stack.
+    pub const HOST: Self = Self {
+        ifindex: LOOPBACK,
+        mtu: u16::MAX,
+        flags: DeviceFlags::ETHERNET.union(DeviceFlags::NEEDS_ROUTE).bits() | Neighbour::RESOLVED.bits(),
+        macs: [0; 3],
+    };
+
     #[inline(always)]
     pub fn is_known(&self) -> bool {
         self.ifindex != 0
@@ -300,7 +309,7 @@ impl BackendRoute {
     }
 }
 
-/// Routes a new flow that is to be redirected, and settles a provisional SNAT path.
+/// Routes a new flow that skips the stack, and settles a provisional SNAT path.
 #[inline(always)]
 pub fn route_new_flow<H: Hook>(hook: H, arrival: &Arrival, flow: &mut Flow, route: &mut Route) -> Result<(), Stop> {
     if route_as_before(arrival.now, flow, &mut route.hop).is_some() {
@@ -309,7 +318,7 @@ pub fn route_new_flow<H: Hook>(hook: H, arrival: &Arrival, flow: &mut Flow, rout
     if look_up(hook, arrival, flow, route).is_err() {
         route.hop.forget();
     }
-    route_settle(arrival, &route.hop, flow)
+    route_settle(arrival, route, flow)
 }
 
 global! {
@@ -323,7 +332,7 @@ global! {
         from_cache(id, now, hop)?;
         let source = known.source;
         compiler_fence();
-        if known.hop.get() != id.0 {
+        if known.hop.get() != id.0 || (flow.path() != Path::DSR && source == Addr([0; 4])) {
             return None;
         }
         flow.hop = id;
@@ -335,31 +344,59 @@ global! {
 }
 
 global! {
-    /// Given the hop, if there is one: the source address for SNAT, or that the backend is here after all.
-    fn route_settle(arrival: &Arrival, hop: &Hop, flow: &mut Flow) -> Result<(), Stop> {
-        let device = maps::device(hop.ifindex).filter(|device| !device.flags().contains(DeviceFlags::POD));
-        let source = device.map(|device| &device.addresses[usize::from(flow.to.kind.v6())]);
-        if let Some(source) = source.filter(|source| **source != Addr([0; 4])) {
-            if let Some(known) = BackendRoute::to(destination(flow)).filter(|_| !arrival.is_trace()) {
-                known.hop.set(HopId::UNKNOWN.0);
-                compiler_fence();
-                (known.destination, known.source) = (*destination(flow), *source);
-                compiler_fence();
-                known.hop.set(flow.hop.0);
+    /// Given the hop, if there is one: the flow's source address, or that its backend is here after all.
+    fn route_settle(arrival: &Arrival, route: &mut Route, flow: &mut Flow) -> Result<(), Stop> {
+        let leaves_node = maps::device(route.hop.ifindex).is_some_and(|device| !device.flags().contains(DeviceFlags::POD));
+        if flow.path() == Path::DSR {
+            if leaves_node {
+                route_remember(arrival, flow);
             }
-            if flow.path() != Path::DSR {
-                flow.to.src = *source;
-            }
-        } else if flow.path() != Path::DSR {
-            if device.is_some() {
-                return Err(Stop::drop(Reason::NoSourceAddress));
-            }
-            // An endpoint that names no Node may still be a pod here, or this host.
-            if !hop.is_known() && !address_is(&flow.to.dst, AddressFlags::LOCAL) {
-                return Err(NO_ROUTE);
-            }
+            return Ok(());
+        }
+        // An endpoint that names no Node may still be a pod here, or this host.
+        if !route.hop.is_known() && !address_is(&flow.to.dst, AddressFlags::LOCAL) {
+            return Err(NO_ROUTE);
+        }
+        let masquerade = route.hop.is_known() && flow.traits.flags().contains(FlowFlags::MASQUERADE);
+        if leaves_node || masquerade || (flow.path() == Path::HOST && is_loopback(&flow.to.src)) {
+            route_source(route, flow).ok_or(Stop::drop(Reason::NoSourceAddress))?;
+        } else if flow.path() == Path::SNAT {
             flow.traits = Traits::of(flow.to.kind, Path::DNAT, flow.traits.flags());
         }
+        if leaves_node {
+            route_remember(arrival, flow);
+        }
         Ok(())
+    }
+}
+
+global! {
+    /// Gives the flow the address that masquerading would: this node's in the next hop's subnet, else the device's.
+    fn route_source(route: &Route, flow: &mut Flow) -> Option<()> {
+        let v6 = flow.to.kind.v6();
+        let gateway = if v6 { route.question.dst } else { Addr::v4(route.question.dst.0[0]) };
+        // An IPv6 gateway is mostly known by its link-local address, which says nothing of subnets.
+        let next_hop = if v6 && gateway.0[0] as u16 == 0xfe80_u16.to_be() { flow.to.dst } else { gateway };
+        let key = Key::new(8 * size_of::<OnLink>() as u32, OnLink::new(route.hop.ifindex, next_hop));
+        flow.to.src = match (maps::SOURCES.get(&key), maps::device(route.hop.ifindex)) {
+            (Some(source), _) => *source,
+            (None, Some(device)) => device.addresses[usize::from(v6)],
+            (None, None) => maps::live()?.primary(v6),
+        };
+        (flow.to.src != Addr([0; 4])).then_some(())
+    }
+}
+
+global! {
+    fn route_remember(arrival: &Arrival, flow: &Flow) -> Option<()> {
+        let known = BackendRoute::to(destination(flow)).filter(|_| !arrival.is_trace())?;
+        known.hop.set(HopId::UNKNOWN.0);
+        compiler_fence();
+        // A tunnel has no source of its own, and leaves none for SNAT to find.
+        known.source = if flow.path() == Path::DSR { Addr([0; 4]) } else { flow.to.src };
+        known.destination = *destination(flow);
+        compiler_fence();
+        known.hop.set(flow.hop.0);
+        Some(())
     }
 }

@@ -5,6 +5,7 @@ use lb_common::{
     hash::Hash,
     internal::{
         flags::{AddressFlags, DeviceFlags, FlowFlags, FrontendFlags},
+        policy::{PolicyFlags, Steering},
         protocol::{Algorithm, Protocol},
     },
     observe::Reason,
@@ -12,6 +13,7 @@ use lb_common::{
     tuple::{Addr, ICMPV6, Tuple, UDP},
 };
 
+use super::netfilter::NOT_READY;
 use crate::{
     balance::{
         Pick, PickFlags, backend_set,
@@ -20,7 +22,7 @@ use crate::{
     },
     flow::Flow,
     kernel::{Stop, maps},
-    packet::{Arrival, Packet, Shape, geneve},
+    packet::{Arrival, Packet, Shape, Via, geneve},
     report::Service,
 };
 
@@ -40,7 +42,9 @@ global! {
     /// Fills in the question for `pick.frontend`, if the packet can open a flow to it.
     pub fn ask_for_backend(arrival: &Arrival, packet: &Packet, pick: &mut Pick) -> Result<(), Stop> {
         let (frontend, source) = (pick.frontend().ok_or(Stop::PASS)?, &packet.tuple.src);
-        if arrival.on(DeviceFlags::POD) || address_is(source, AddressFlags::POD) {
+        // With no cluster CIDRs, whatever comes from a pod's device is taken to be the pod's own.
+        let is_pods = || arrival.on(DeviceFlags::POD) && !maps::policy_has(PolicyFlags::cluster_cidrs(packet.family().is_v6()));
+        if arrival.came(Via::HOST) || is_pods() || address_is(source, AddressFlags::POD) {
             pick.flags |= PickFlags::INTERNAL;
         } else if frontend.uses(FrontendFlags::DSR)
             && arrival.on(DeviceFlags::OUTSIDE)
@@ -106,24 +110,46 @@ global! {
         {
             return Err(Stop::drop(Reason::TunnelSource));
         }
-        let (path, source) = if arrival.on(DeviceFlags::POD) {
-            if backend.address == tuple.src { (Path::HAIRPIN, &tuple.dst) } else { (Path::DNAT, &tuple.src) }
-        } else if backend_set::is_local(backend) {
-            (Path::DNAT, &tuple.src)
-        } else if is_direct_return(pick)
-            && live.primary(tuple.kind.v6()) != Addr([0; 4])
-            && let Some(node) = pick.member.and_then(|member| member.node(pick.set))
-        {
-            (Path::DSR, node)
-        } else {
-            (Path::SNAT, &tuple.src)
-        };
         let mut flags = FlowFlags::empty();
         flags.set(FlowFlags::EJECTION, pick.has(PickFlags::MAY_TRY));
         flags.set(FlowFlags::CLAMP_MSS, is_direct_return(pick));
+        let node = pick.member.filter(|_| is_direct_return(pick) && live.primary(tuple.kind.v6()) != Addr([0; 4]));
+        let (path, source) = if arrival.on(DeviceFlags::POD) && backend.address == tuple.src && !arrival.came(Via::HOST) {
+            (Path::HAIRPIN, &tuple.dst)
+        } else if is_direct_return(pick) && backend_set::is_local(backend) {
+            (Path::DNAT, &tuple.src)
+        } else if let Some(node) = node.and_then(|member| member.node(pick.set)) {
+            (Path::DSR, node)
+        } else {
+            (translating_path(arrival, pick, &mut flags)?, &tuple.src)
+        };
         set_path(flow, packet, pick, path, source, flags);
         Ok(())
     }
+}
+
+/// Who is to translate a flow, and whether its source too.
+#[inline(always)]
+fn translating_path(arrival: &Arrival, pick: &Pick, flags: &mut FlowFlags) -> Result<Path, Stop> {
+    let (policy, frontend) = (maps::policy().ok_or(Stop::PASS)?, pick.frontend().ok_or(Stop::PASS)?);
+    if arrival.came(Via::HOST) {
+        // It has been through the table's output chain, which should have taken it.
+        return if policy.steering().uses_netfilter() { Err(NOT_READY) } else { Ok(Path::HOST) };
+    }
+    let from_pod = arrival.on(DeviceFlags::POD);
+    // A pod may forward for a network that only this node has a route to.
+    let by_policy = !frontend.uses(FrontendFlags::KEEPS_SOURCE)
+        && (policy.has(PolicyFlags::MASQUERADE_ALL) || (from_pod && !pick.has(PickFlags::INTERNAL)));
+    let masquerade = by_policy || !(from_pod || backend_set::is_local(&pick.backend));
+    let path = match policy.steering() {
+        Steering::Everyone => Path::NETFILTER,
+        Steering::Outside if masquerade || !from_pod => Path::NETFILTER,
+        Steering::Overruled if from_pod => return Ok(Path::DNAT),
+        Steering::Direct | Steering::Overruled if masquerade => Path::SNAT,
+        Steering::Direct | Steering::Outside | Steering::Overruled => Path::DNAT,
+    };
+    flags.set(FlowFlags::MASQUERADE, if path == Path::NETFILTER { masquerade } else { by_policy });
+    Ok(path)
 }
 
 /// Points `flow` at `pick.backend`.

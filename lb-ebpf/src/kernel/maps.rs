@@ -3,11 +3,15 @@
 use aya_ebpf::{
     bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC},
     btf_maps::{
-        Array, ArrayOfMaps, HashMap, LruHashMap as Lru, PerCpuArray as PerCpu, RingBuf as Ring, SkStorage as PerSocket,
+        Array, ArrayOfMaps, HashMap, LpmTrie as Trie, LruHashMap as Lru, PerCpuArray as PerCpu, RingBuf as Ring,
+        SkStorage as PerSocket,
     },
     macros::btf_map,
 };
-use lb_common::host::{Device, Live, Params};
+use lb_common::{
+    host::{Device, Live, Params},
+    internal::policy::{Policy, PolicyFlags},
+};
 
 /// An array that the agent maps into its own memory. That also aligns the values to cache lines.
 pub type Mapped<T> = Array<T, 1, { BPF_F_MMAPABLE as usize }>;
@@ -42,6 +46,16 @@ pub fn value<T>(pointer: Option<*mut T>) -> Option<&'static mut T> {
 #[inline(always)]
 pub fn live() -> Option<&'static Live> {
     LIVE.get(0)
+}
+
+#[inline(always)]
+pub fn policy() -> Option<&'static Policy> {
+    POLICY.get(0)
+}
+
+#[inline(always)]
+pub fn policy_has(flags: PolicyFlags) -> bool {
+    policy().is_some_and(|policy| policy.has(flags))
 }
 
 #[inline(always)]

@@ -13,6 +13,9 @@ pub struct Skb(pub *mut __sk_buff);
 
 argument!(Skb as *mut __sk_buff, |skb| skb.0, |raw| Some(Skb(raw)));
 
+/// The loopback device's index, in every network namespace.
+pub const LOOPBACK: u32 = 1;
+
 /// What one hook tells the next of a packet. It travels in `tc_index`, which leaves the mark to the CNI.
 #[derive(Clone, Copy)]
 pub enum Note {
@@ -22,6 +25,10 @@ pub enum Note {
     Stray = 0xfa12,
     /// For ingress: the packet is arriving again, or at its device's bridge.
     Translated = 0xfa1a,
+    /// For ingress: the packet is arriving again, and is still to be tagged.
+    Returned = 0xfa1b,
+    /// For ingress on the loopback device: the packet is for the host.
+    ForHost = 0xfa1c,
 }
 
 /// The key under which `explain` looks for its answer.
@@ -48,6 +55,29 @@ impl Skb {
     #[inline(always)]
     pub fn ether_type(self) -> u16 {
         field!(self.0, protocol) as u16
+    }
+
+    /// Whether the device has taken the frame to be for this host, by whichever of its addresses.
+    #[inline(always)]
+    pub fn is_for_this_host(self) -> bool {
+        const PACKET_HOST: u32 = 0;
+        field!(self.0, pkt_type) == PACKET_HOST
+    }
+
+    /// At egress: whether it was made on this host, and did not come in by a device.
+    #[inline(always)]
+    pub fn is_from_this_host(self) -> bool {
+        field!(self.0, ingress_ifindex) == 0
+    }
+
+    #[inline(always)]
+    pub fn priority(self) -> u32 {
+        field!(self.0, priority)
+    }
+
+    #[inline(always)]
+    pub fn set_priority(self, priority: u32) {
+        set_field!(self.0, priority, priority);
     }
 
     /// Whether it is a VLAN's. A tag with no VLAN in it gives only a priority.
@@ -186,6 +216,21 @@ impl Skb {
     #[inline(always)]
     pub fn turn_back(self) -> Verdict {
         Verdict(helper!(bpf_redirect(self.ifindex(), BPF_F_INGRESS.into())) as i32)
+    }
+
+    #[inline(always)]
+    pub fn turn_copy_back(self) {
+        helper!(bpf_clone_redirect(self.0, self.ifindex(), BPF_F_INGRESS.into()));
+    }
+
+    /// From egress, starts a packet on its way to the host's own stack, as if the host had sent it to itself.
+    ///
+    /// Arriving on the loopback device makes conntrack forget the tuple that it had. There it is transmitted by
+    /// neighbour, which gives it a local route: the stack then takes any source, whatever the reverse-path filter.
+    #[inline(always)]
+    pub fn send_to_host(self) -> Verdict {
+        self.set_note(Note::ForHost);
+        Verdict(helper!(bpf_redirect(LOOPBACK, BPF_F_INGRESS.into())) as i32)
     }
 
     /// Swaps the Ethernet addresses, if the packet has them.

@@ -34,6 +34,10 @@ bitflags! {
         const OTHER_HOST = 1 << 1;
         /// At egress: it has crossed the stack, and ingress found no flow for it.
         const STRAY = 1 << 2;
+        /// At ingress: this hook has had it arrive again.
+        const RETURN = 1 << 3;
+        /// At egress: the host has made it.
+        const HOST = 1 << 4;
     }
 }
 

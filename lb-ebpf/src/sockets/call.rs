@@ -1,10 +1,10 @@
 //! A system call on a socket, as a cgroup hook sees it.
 
-use aya_ebpf::programs::SockAddrContext;
+use aya_ebpf::{bindings::BPF_F_CURRENT_NETNS, programs::SockAddrContext};
 use lb_common::{
     internal::protocol::Protocol,
     memory::SocketRoute,
-    tuple::{Addr, Endpoint, Kind, Port, Tuple},
+    tuple::{Addr, Endpoint, Kind, Port, Ports, Tuple},
 };
 
 use crate::kernel::maps;
@@ -81,6 +81,58 @@ impl<const V6: bool> Call<V6> {
         if let Some(stored) = unsafe { maps::CONNECTED.get_or_insert_ptr_mut(&self.0, None).as_mut() } {
             *stored = *route;
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_connected_to(&self, peer: &Endpoint) -> bool {
+        let socket = field!(self.0.sock_addr, __bindgen_anon_1.sk);
+        let address = if V6 {
+            Addr([
+                field!(socket, dst_ip6[0]),
+                field!(socket, dst_ip6[1]),
+                field!(socket, dst_ip6[2]),
+                field!(socket, dst_ip6[3]),
+            ])
+        } else {
+            Addr::v4(field!(socket, dst_ip4))
+        };
+        // An IPv6 socket's datagram to an IPv4-mapped address meets the IPv4 hook, which sees the IPv4 peer.
+        Port(field!(socket, dst_port)) == peer.port && address == peer.address
+    }
+
+    /// For an MPTCP socket, which has the route of its first subflow: `connect` is called on that, and `getpeername`
+    /// on the socket itself.
+    #[inline(always)]
+    pub(super) fn subflow_frontend(&self) -> Option<Endpoint> {
+        const IPPROTO_MPTCP: u32 = 262;
+        if field!(self.0.sock_addr, protocol) != IPPROTO_MPTCP {
+            return None;
+        }
+        let (socket, peer) = (field!(self.0.sock_addr, __bindgen_anon_1.sk), self.peer());
+        let ports = Ports::new(peer.port, Port::new(field!(socket, src_port) as u16)).0;
+        // The kernel's `struct bpf_sock_tuple`, for a packet from the peer.
+        let (mut tuple, length) = if !V6 || peer.address.is_v4() {
+            ([peer.address.low(), field!(socket, src_ip4), ports, 0, 0, 0, 0, 0, 0], 12)
+        } else {
+            let [a, b, c, d] = peer.address.0;
+            let own = [
+                field!(socket, src_ip6[0]),
+                field!(socket, src_ip6[1]),
+                field!(socket, src_ip6[2]),
+                field!(socket, src_ip6[3]),
+            ];
+            ([a, b, c, d, own[0], own[1], own[2], own[3], ports], 36)
+        };
+        let here = BPF_F_CURRENT_NETNS as u64;
+        let subflow = helper!(bpf_sk_lookup_tcp(self.0.sock_addr.cast(), tuple.as_mut_ptr().cast(), length, here, 0));
+        if subflow.is_null() {
+            return None;
+        }
+        let map = (&raw const maps::CONNECTED).cast_mut().cast();
+        let route = helper!(bpf_sk_storage_get(map, subflow.cast(), core::ptr::null_mut(), 0)).cast::<SocketRoute>();
+        let frontend = maps::value(Some(route).filter(|route| !route.is_null())).map(|route| route.frontend);
+        helper!(bpf_sk_release(subflow.cast()));
+        frontend.filter(|frontend| frontend.port != Port(0))
     }
 
     /// The call as a tuple from this node.

@@ -1,15 +1,15 @@
-//! The cgroup hooks, which balance the host's own sockets before any packet exists.
+//! The cgroup hooks, which balance the host's own sockets before any packet exists. What they leave, egress balances.
 
 mod call;
 mod pods;
 mod routes;
 
 use lb_common::{
-    internal::protocol::Protocol,
+    internal::{policy::node_port_stand_in, protocol::Protocol},
     memory::{SocketKey, SocketRoute},
 };
 
-pub use self::{call::Call, pods::learn_pod};
+pub use self::{call::Call, pods::learn_pod, routes::is_exempt};
 use crate::{
     balance::frontend::frontend_of,
     kernel::{Ending, Stop},
@@ -33,7 +33,12 @@ pub fn connect<const V6: bool>(call: &Call<V6>) -> Permission {
     let Some(tuple) = call.tuple(protocol) else { return Permission::Allow };
     let mut route = SocketRoute { frontend: tuple.destination(), ..SocketRoute::default() };
     let chosen = match (frontend_of(&tuple), protocol) {
-        (frontend, _) if on_host => routes::choose_for_host(frontend, &tuple, &mut route),
+        (Some(frontend), Protocol::Udp) if on_host && routes::leave_to_packets(frontend, &tuple, &mut route) => {
+            call.store_route(&route);
+            call.set_peer(&route.backend);
+            return Permission::Allow;
+        }
+        (frontend, _) if on_host => routes::choose_for_host(call.cookie(), frontend, &tuple, &mut route),
         (Some(frontend), Protocol::Tcp) if pods::is_known_pod(call) => {
             routes::choose_for_pod(frontend, &tuple, &mut route)
         }
@@ -63,9 +68,17 @@ pub fn send<const V6: bool>(call: &Call<V6>) -> Permission {
     if let Some(connected) = call.stored_route().filter(|stored| stored.frontend.is(&route.frontend)) {
         route.backend = connected.backend;
     }
+    // A connected socket hears no other peer, so a datagram that names its frontend must go the way of the rest.
+    if route.backend.address == node_port_stand_in(tuple.kind.v6()) {
+        call.set_peer(&route.backend);
+        return Permission::Allow;
+    }
+    if call.is_connected_to(&route.frontend) {
+        return Permission::Allow;
+    }
     let frontend = frontend_of(&tuple);
     if frontend.and_then(|frontend| routes::socket_recall(call.cookie(), frontend, &mut route)).is_none() {
-        if let Err(stop) = routes::choose_for_host(frontend, &tuple, &mut route) {
+        if let Err(stop) = routes::choose_for_host(call.cookie(), frontend, &tuple, &mut route) {
             routes::socket_forget(call.cookie(), &route.frontend);
             return conclude(stop);
         }
@@ -89,6 +102,18 @@ pub fn show_frontend<const V6: bool>(call: &Call<V6>) -> Permission {
         call.set_peer(&route.frontend);
     }
     Permission::Allow
+}
+
+/// As [`show_frontend`], for `getpeername`.
+#[inline(always)]
+pub fn show_peer<const V6: bool>(call: &Call<V6>) -> Permission {
+    call.subflow_frontend().map_or_else(
+        || show_frontend(call),
+        |frontend| {
+            call.set_peer(&frontend);
+            Permission::Allow
+        },
+    )
 }
 
 #[inline(always)]

@@ -4,7 +4,8 @@ use lb_common::{
     hash::Hash,
     internal::{
         flags::{AddressFlags, FrontendFlags},
-        lookup::FrontendId,
+        lookup::{FrontendId, Lookup},
+        policy::{PolicyFlags, node_port_stand_in},
         protocol::Algorithm,
     },
     memory::{SocketKey, SocketRoute},
@@ -16,10 +17,10 @@ use lb_common::{
 use crate::{
     balance::{
         Pick, PickFlags, backend_set,
-        frontend::{self, address_is, whole_address},
+        frontend::{self, Plan, address_is, whole_address},
         pick_backend,
     },
-    kernel::{self, Stop, maps},
+    kernel::{self, Skb, Stop, maps},
     report::{self, Service},
 };
 
@@ -56,15 +57,50 @@ fn is_agent() -> bool {
     name[0] == AGENT_THREAD as u64 && name[1] == (AGENT_THREAD >> 64) as u64
 }
 
+/// Keeps egress from balancing the socket's packets.
+#[inline(always)]
+fn exempt(cookie: u64) {
+    let _ = maps::EXEMPT_SOCKETS.insert(cookie, 0, 0);
+}
+
+#[inline(always)]
+pub fn is_exempt(skb: Skb) -> bool {
+    maps::EXEMPT_SOCKETS.get_ptr(skb.socket_cookie()).is_some()
+}
+
+/// Leaves a connected datagram socket of the host's to be balanced by its packets, so that it can move. False if it
+/// would have no route to its frontend, and so has to be given a backend for good.
+#[inline(always)]
+pub fn leave_to_packets(id: FrontendId, tuple: &Tuple, route: &mut SocketRoute) -> bool {
+    let v6 = tuple.kind.v6();
+    let is_node_port = frontend::get(id).is_some_and(|frontend| frontend.address != tuple.dst);
+    route.backend = Endpoint::new(if is_node_port { node_port_stand_in(v6) } else { tuple.dst }, tuple.ports.dst());
+    (route.written, route.writer) = (maps::now() as u32, generation());
+    maps::policy_has(PolicyFlags::default_route(v6))
+}
+
 /// Fills in the route's backend for a call by the host, or says why not.
 #[inline(always)]
-pub fn choose_for_host(frontend: Option<FrontendId>, tuple: &Tuple, route: &mut SocketRoute) -> Result<(), Stop> {
-    if (frontend.is_none() && !socket_is_refused(tuple)) || is_agent() {
+pub fn choose_for_host(
+    cookie: u64,
+    frontend: Option<FrontendId>,
+    tuple: &Tuple,
+    route: &mut SocketRoute,
+) -> Result<(), Stop> {
+    if frontend.is_none() && !socket_is_refused(tuple) {
+        return Err(Stop::PASS);
+    }
+    if is_agent() {
+        exempt(cookie);
         return Err(Stop::PASS);
     }
     let chosen = frontend.map_or(Err(Stop::refuse(Reason::UndefinedPort)), |id| socket_pick(id, &tuple.src, route));
     if let Some(reason) = chosen.err().and_then(Stop::reason) {
         report::call_denied(reason, tuple);
+    }
+    // A backend may itself be a frontend, and once is enough.
+    if chosen.is_ok() && Plan.frontend_of(&route.backend.address, route.backend.port, tuple.kind).is_some() {
+        exempt(cookie);
     }
     chosen
 }

@@ -16,6 +16,8 @@ use crate::{
     status::DeviceStatus,
 };
 
+const LOOPBACK: u32 = 1;
+
 type Wanted = BTreeMap<u32, Device>;
 
 pub(super) struct Devices {
@@ -89,9 +91,10 @@ impl Devices {
         (self.programs, self.adopting) = (Some(Programs::open(generation)?), false);
         // Devices that are no longer wanted go first: their programs know nothing of this generation's tables.
         let known = self.hooks.devices()?.into_iter().chain(datapath.devices()).chain(self.attached.keys().copied());
-        for index in known.filter(|index| !wanted.contains_key(index)).collect::<Vec<_>>() {
+        for index in known.filter(|index| *index != LOOPBACK && !wanted.contains_key(index)).collect::<Vec<_>>() {
             self.detach(index, datapath);
         }
+        self.hook_loopback();
         wanted.values().for_each(|device| self.attach(device, datapath));
 
         let outside: Vec<_> = self.attached.values().filter(|known| known.device.role == Role::Outside).collect();
@@ -120,6 +123,7 @@ impl Devices {
 
     /// Puts back whatever hook or entry someone has removed.
     pub fn verify(&mut self, datapath: &mut Datapath) {
+        self.hook_loopback();
         let devices: Vec<_> = self.attached.values().map(|known| known.device.clone()).collect();
         devices.iter().for_each(|device| self.attach(device, datapath));
     }
@@ -136,6 +140,13 @@ impl Devices {
         match &loaded.cgroup {
             Some(cgroup) => self.hooks.attach_sockets(cgroup, loaded.generation.path()),
             None => self.hooks.detach_sockets().map(drop).context("cannot remove the socket hooks"),
+        }
+    }
+
+    /// The host's packets to a frontend or a backend at one of its own addresses pass no other device.
+    fn hook_loopback(&mut self) {
+        if let Some(Err(error)) = self.programs.as_ref().map(|programs| self.hooks.attach_tc(LOOPBACK, programs)) {
+            warn!(device = "lo", "cannot attach, so the host's packets reach no backend on the host: {error}");
         }
     }
 

@@ -5,9 +5,10 @@ use std::{path::PathBuf, sync::Arc, thread};
 use anyhow::{Context, Result};
 use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
+use tracing::warn;
 
 use super::feed::Feed;
-use super::migration::Migrating;
+use super::{migration::Migrating, node::Survey};
 use crate::{
     config::{Settings, SocketLb},
     dataplane::{
@@ -74,7 +75,10 @@ impl Loaded {
         at_load(&self.settings) == at_load(settings)
     }
 
-    pub fn set_host(&mut self, facts: &HostFacts) {
+    pub fn set_host(&mut self, Survey { facts, routing, .. }: &Survey) {
+        if let Err(error) = self.datapath.set_routing(routing) {
+            warn!("SNAT may use an address of another subnet: {error:#}");
+        }
         if self.host.as_ref() != Some(facts) {
             self.datapath.set_host(facts);
             self.host = Some(facts.clone());

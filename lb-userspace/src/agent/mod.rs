@@ -262,7 +262,7 @@ impl Agent {
             self.devices.follow(&host.devices, &mut loaded.datapath);
         }
         self.serve.set_node_port_addresses(&host.facts.node_port_addresses);
-        self.generations().for_each(|loaded| loaded.set_host(&host.facts));
+        self.generations().for_each(|loaded| loaded.set_host(&host));
         self.guard_older_connections();
         self.report.touch();
     }

@@ -8,7 +8,7 @@ use tracing::{info, warn};
 use super::{feed::NodeFacts, report::Report};
 use crate::{
     config::{Settings, SocketLb},
-    dataplane::HostFacts,
+    dataplane::{HostFacts, Routing},
     host::{self, Device, Drivers, Ports, Role, SHARED_SNAT_PORTS, View, Wishes, conntrack, sockets},
     sys::sysctl,
 };
@@ -32,6 +32,7 @@ pub(super) struct Node {
 
 pub(super) struct Survey {
     pub facts: HostFacts,
+    pub routing: Routing,
     pub devices: BTreeMap<u32, Device>,
 }
 
@@ -111,7 +112,10 @@ impl Node {
             netns_cookie: self.netns_cookie,
         };
         report.set_host(&facts.node_port_addresses, &facts.snat_ports);
-        Survey { facts, devices }
+        let mut subnets = view.subnets();
+        subnets.sort_by_key(|(_, net)| !facts.primary_addresses.contains(&net.addr()));
+        let routing = Routing { subnets, default_routes: [false, true].map(|v6| view.has_default_route(v6)) };
+        Survey { facts, routing, devices }
     }
 
     fn snat_ports(&mut self, settings: &Settings) -> Vec<RangeInclusive<u16>> {

@@ -38,7 +38,7 @@ impl Agent {
             Err(error) => return Err(error),
         };
         let view = self.watcher.get_ref().view();
-        loaded.set_host(&self.node.survey(view, &self.settings, &mut self.report).facts);
+        loaded.set_host(&self.node.survey(view, &self.settings, &mut self.report));
         if let Some(plans) = &self.plans {
             loaded.fill(plans, &self.feed);
         }
@@ -86,7 +86,7 @@ impl Agent {
     fn switch(&mut self, generations: Lock) -> Result<()> {
         let Some(mut next) = self.next.take() else { return Ok(()) };
         let host = self.node.survey(self.watcher.get_ref().view(), &self.settings, &mut self.report);
-        next.set_host(&host.facts);
+        next.set_host(&host);
         next.generation.mark_used()?;
         self.devices.describe(&host.devices, &mut next.datapath);
         next.datapath.before_attach();

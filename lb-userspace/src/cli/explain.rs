@@ -168,6 +168,9 @@ impl<'a> Report<'a> {
             }
             (_, _, Some("socket"), _) => "forwarded (socket): the socket is pointed at the backend".into(),
             (_, _, Some("dnat"), _) => "forwarded (dnat): through the stack, where NetworkPolicy applies".into(),
+            (_, _, Some("netfilter"), _) => {
+                "forwarded (netfilter): through the node's own rules, which may still refuse it".into()
+            }
             (_, _, Some(path), _) => format!("forwarded ({path}): sent straight out{by}"),
             _ if self.rewrite.is_some() => "passed on".into(),
             _ => "passed on untouched".into(),

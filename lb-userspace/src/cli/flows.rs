@@ -42,8 +42,8 @@ pub struct Args {
     /// Only those in one of these states.
     #[arg(long, value_delimiter = ',', value_parser = ["new", "replied", "established", "closing", "closed"])]
     state: Vec<String>,
-    /// Only those on one of these paths. Foreign flows, which merely hold a port, are listed only when named.
-    #[arg(long, value_delimiter = ',', value_parser = ["dnat", "nat", "hairpin", "dsr", "foreign"])]
+    /// Only those on one of these paths. Foreign flows, which are no Service's, are listed only when named.
+    #[arg(long, value_delimiter = ',', value_parser = ["dnat", "nat", "hairpin", "dsr", "netfilter", "host", "foreign"])]
     path: Vec<String>,
     #[command(flatten)]
     reading: Reading,

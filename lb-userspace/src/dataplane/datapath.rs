@@ -20,7 +20,7 @@ use rustc_hash::FxHashMap;
 use tracing::{debug, info, warn};
 
 use super::{
-    Counters, DeviceFacts, HostFacts, Migration, Refusal,
+    Counters, DeviceFacts, HostFacts, Migration, Refusal, Routing, Steering, Tags,
     ejection::Ejector,
     facts::port_range,
     flow_writer::FlowWriter,
@@ -29,6 +29,7 @@ use super::{
     kernel::{self, Clock, DatapathLog, Maps, Plain, PlainHash, Recipe, pinned},
     ledger::{Ledger, LedgerWriter},
     pins::write_note,
+    policy::NodePolicy,
     services::Services,
     state::State,
     tables::{self, Tables},
@@ -67,6 +68,7 @@ pub struct Usage {
 
 pub struct Datapath {
     services: Services,
+    policy: NodePolicy,
     state: State,
     maps: Maps,
     generation: PathBuf,
@@ -126,6 +128,7 @@ impl Datapath {
         Ok(Self {
             ledger: LedgerWriter::create(&maps, ledger)?,
             services,
+            policy: NodePolicy::open(&maps, &settings.cluster_cidrs)?,
             state,
             generation: dirs.generation.into(),
             serving: dirs.serving.map(PathBuf::from),
@@ -151,6 +154,7 @@ impl Datapath {
     /// Sets or removes an owner's frontends. What is refused is kept, and written as soon as it fits.
     pub fn apply(&mut self, owner: &Owner, plan: Option<Arc<ServicePlan>>) -> Result<(), Refusal> {
         self.inherit();
+        plan.iter().for_each(|plan| self.policy.add_endpoints(plan));
         self.services.apply(owner, plan)
     }
 
@@ -194,11 +198,34 @@ impl Datapath {
         self.publish_host();
     }
 
+    pub(crate) fn set_routing(&mut self, routing: &Routing) -> Result<()> {
+        if self.policy.set_routing(routing)? {
+            self.routes_changed();
+        }
+        Ok(())
+    }
+
+    /// For new flows. Each open one keeps its path.
+    #[allow(dead_code)]
+    pub(crate) fn set_steering(&mut self, steering: Steering) {
+        self.policy.set_steering(steering);
+    }
+
+    #[allow(dead_code)]
+    pub(crate) fn set_masquerade_all(&mut self, on: bool) {
+        self.policy.set_masquerade_all(on);
+    }
+
+    #[allow(dead_code)]
+    pub(crate) fn tags(&self) -> Result<Tags> {
+        Tags::open(&self.maps)
+    }
+
     fn publish_host(&mut self) {
         let tables = &mut self.services.tables;
         self.host.publish(tables.live());
         tables.live().node_ports.set(self.node_ports);
-        tables.set_local_addresses(&self.host.local_addresses);
+        tables.set_local_addresses(self.host.local_addresses.iter().copied().chain(self.host.node_port_destinations()));
         let outcome = tables.set_addresses(self.host.networks(&self.cluster_cidrs));
         if let (Err(refusal), false) = (&outcome, self.host_waits) {
             warn!("the node's addresses are out of date in the datapath: {refusal}");
@@ -304,6 +331,9 @@ impl Datapath {
         self.log.iter_mut().for_each(DatapathLog::flush);
         self.services.tables.reclaim();
         self.services.advance_ramps();
+        if self.policy.follow_tags() {
+            self.services.tables.recheck_flows();
+        }
         if self.last_retry.elapsed() >= RETRY {
             self.last_retry = Instant::now();
             self.services.retry();
@@ -327,6 +357,7 @@ impl Datapath {
         if drifted > 0 {
             self.services.rewrite_all();
         }
+        self.policy.keep_endpoints(self.services.plans());
         self.publish_host();
         repaired + drifted
     }

@@ -8,6 +8,7 @@ use std::{
 use ipnet::IpNet;
 use lb_common::{
     host::{Device, Live, PortRange, address},
+    internal::policy::node_port_stand_in,
     tuple::Addr,
 };
 
@@ -52,8 +53,13 @@ pub(super) fn port_range(ports: &RangeInclusive<u16>) -> u32 {
 impl HostFacts {
     /// Whether SNAT could give a flow this source.
     pub fn may_translate_to(&self, source: SocketAddr) -> bool {
-        self.snat_ports.iter().any(|ports| ports.contains(&source.port()))
+        (source.port() < 1024 || self.snat_ports.iter().any(|ports| ports.contains(&source.port())))
             && self.local_addresses.contains(&source.ip())
+    }
+
+    /// The addresses that NodePorts answer on, and those that stand in for them.
+    pub(super) fn node_port_destinations(&self) -> impl Iterator<Item = IpAddr> {
+        self.node_port_addresses.iter().copied().chain([false, true].map(|v6| node_port_stand_in(v6).into()))
     }
 
     /// Networks, each with the flags of the addresses in it.
@@ -61,7 +67,7 @@ impl HostFacts {
         let hosts = |addresses: &'a [IpAddr], flag| addresses.iter().map(move |&host| (IpNet::from(host), flag));
         (cluster_cidrs.iter().map(|&network| (network, address::POD)))
             .chain(hosts(&self.local_addresses, address::LOCAL))
-            .chain(hosts(&self.node_port_addresses, address::NODE_PORT))
+            .chain(self.node_port_destinations().map(|host| (IpNet::from(host), address::NODE_PORT)))
             .chain(hosts(&self.peer_nodes, address::NODE))
     }
 

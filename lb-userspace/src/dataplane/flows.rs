@@ -146,6 +146,10 @@ impl FlowTable {
         Ok(Self { seed, index: maps.whole(index)?, records: maps.whole(records)?, upper: maps.whole(upper)?, details })
     }
 
+    pub(super) fn has_details(&self) -> bool {
+        self.details.is_some()
+    }
+
     pub(super) fn ids(&self) -> Range<u32> {
         0..self.records.capacity()
     }

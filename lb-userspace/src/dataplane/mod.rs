@@ -11,6 +11,7 @@ mod inherit;
 pub mod kernel;
 mod ledger;
 pub mod pins;
+mod policy;
 pub(crate) mod preflight;
 mod ramp;
 mod reader;
@@ -28,4 +29,9 @@ pub use self::{
     reader::{PlanView, Reader},
     tables::{Refusal, encode::read_text, stage::KINDS},
 };
-pub(crate) use self::{state::Migration, tables::encode::read_members};
+#[allow(unused_imports)]
+pub(crate) use self::{
+    policy::{Routing, Steering, Tags},
+    state::Migration,
+    tables::encode::read_members,
+};

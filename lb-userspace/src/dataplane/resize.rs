@@ -3,7 +3,10 @@
 //! A flow's copy is made live before its original is ended, so the programs search the new table, the old one, and the
 //! new one again. The original has to end: it would otherwise come back once the programs had ended the copy.
 
-use lb_common::{flow::Word, table::Table};
+use lb_common::{
+    flow::{Path, Word},
+    table::Table,
+};
 
 use super::{
     flow_writer::FlowWriter,
@@ -11,10 +14,14 @@ use super::{
 };
 
 /// Moves every live flow of `old` to `new`, established ones first. Returns how many found no room.
+///
+/// Layout 1 has no flows through netfilter or from the host, so a move back to it leaves those behind. Conntrack carries
+/// the first kind on for as long as the table stays.
 pub fn move_flows(old: &FlowTable, new: &FlowTable, now: u64) -> usize {
     let mut writer = FlowWriter::new(new);
     let established = old.flows(now).filter(|flow| !flow.word.state().evictable());
-    for flow in established.chain(old.flows(now)) {
+    let fits = |flow: &Flow| new.has_details() || !matches!(flow.traits.path(), Path::NETFILTER | Path::HOST);
+    for flow in established.chain(old.flows(now)).filter(fits) {
         // An agent that died may have made the copy already.
         let made = new.find(&flow.request, now).map(|found| found.place.record());
         if let Some(id) = made.or_else(|| writer.add(&flow, now))

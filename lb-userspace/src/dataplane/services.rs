@@ -123,6 +123,11 @@ impl Services {
         self.owners.iter()
     }
 
+    /// Those in the tables, and those that wait for room.
+    pub fn plans(&self) -> impl Iterator<Item = &ServicePlan> {
+        self.owners.values().map(|owner| &owner.plan).chain(self.waiting.values()).map(Arc::as_ref)
+    }
+
     /// The owners and the endpoints in the tables, and the owners that wait for room.
     pub fn counts(&self) -> [usize; 3] {
         [self.owners.len(), self.endpoints, self.waiting.len()]

@@ -82,7 +82,6 @@ impl View {
 
     /// The addresses that a packet to another machine may come from, each with its device and prefix length.
     /// A device's primary ones come first.
-    #[allow(dead_code, reason = "for the choice of SNAT's source")]
     pub(crate) fn subnets(&self) -> Vec<(u32, IpNet)> {
         let links = self.links.values().filter(|link| !self.only_holds_addresses(link));
         let all = links.flat_map(|link| self.addresses_of(link.index).iter().map(|net| (link.index, *net)));
@@ -91,7 +90,6 @@ impl View {
     }
 
     /// Whether the main table has a default route in the family.
-    #[allow(dead_code, reason = "for the host's connected UDP sockets")]
     pub(crate) fn has_default_route(&self, v6: bool) -> bool {
         self.reach.values().any(|reach| reach.default_metric[usize::from(v6)].is_some())
     }

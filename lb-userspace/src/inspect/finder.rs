@@ -50,6 +50,10 @@ impl Lookup for Finder {
         FrontendId::new(self.find(address, port, kind)?.0)
     }
 
+    fn is_cluster_ip(&self, id: FrontendId) -> bool {
+        self.record(Some(id)).is_some_and(|frontend| frontend.is_cluster_ip())
+    }
+
     fn address_is(&self, address: &Addr, flags: AddressFlags) -> bool {
         self.interval(Blob(self.live.values()[0].addresses.get()), (*address).into()) & flags.bits() != 0
     }

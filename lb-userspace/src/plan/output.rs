@@ -71,7 +71,6 @@ pub struct Frontend {
 
 impl Frontend {
     /// Whether outside clients are under `externalTrafficPolicy: Local`, which promises backends their addresses.
-    #[cfg_attr(not(test), allow(dead_code))]
     pub(crate) fn is_external_local(&self) -> bool {
         // Users build frontends field by field, so this is read from the choice and is not a field of its own.
         self.kind != FrontendKind::ClusterIP

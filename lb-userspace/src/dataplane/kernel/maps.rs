@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use aya::maps::{Array, HashMap, Map, MapData, MapError, PerCpuArray};
+use aya::maps::{Array, HashMap, LpmTrie, Map, MapData, MapError, PerCpuArray};
 use bytemuck::{Pod, Zeroable};
 use lb_common::internal::stored::Stored;
 
@@ -23,6 +23,7 @@ unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
 
 pub type PlainArray<V> = Array<MapData, Plain<V>>;
 pub type PlainHash<K, V> = HashMap<MapData, Plain<K>, Plain<V>>;
+pub(crate) type PlainTrie<K, V> = LpmTrie<MapData, Plain<K>, Plain<V>>;
 pub type PlainPerCpu<V> = PerCpuArray<MapData, Plain<V>>;
 
 /// A folder of pinned maps.

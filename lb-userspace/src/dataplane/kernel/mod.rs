@@ -18,5 +18,6 @@ pub use self::{
 };
 pub(super) use self::{
     load::{DatapathLog, Recipe, load},
+    maps::PlainTrie,
     rcu::{GracePeriods, Period, Rcu},
 };

@@ -7,7 +7,7 @@ use aya::maps::{ArrayOfMaps, MapData, RingBuf};
 use bytemuck::{Pod, Zeroable};
 use lb_common::internal::stored::Stored;
 
-use super::{Mapped, Maps, PlainArray, PlainHash, PlainPerCpu};
+use super::{Mapped, Maps, PlainArray, PlainHash, PlainPerCpu, PlainTrie};
 
 /// How long a map lasts. The declaration says what each means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +32,7 @@ pub struct Pinned<K> {
 }
 
 pub struct Hashed<K, V, const ENTRIES: usize>(PhantomData<(K, V)>);
+pub struct Trie<K, V, const ENTRIES: usize>(PhantomData<(K, V)>);
 pub struct PerCpu<V, const ENTRIES: usize>(PhantomData<V>);
 pub struct Ring<V, const BYTES: usize>(PhantomData<V>);
 pub struct PerSocket<V>(PhantomData<V>);
@@ -98,6 +99,12 @@ impl<K: Pod, V: Pod, const ENTRIES: usize> Pinned<Hashed<K, V, ENTRIES>> {
     /// See [`Maps::entries`].
     pub fn entries(&self, maps: &Maps, visit: impl FnMut(&K, &V)) -> Result<()> {
         maps.entries(self.name, visit)
+    }
+}
+
+impl<K: Pod, V: Pod, const ENTRIES: usize> Pinned<Trie<K, V, ENTRIES>> {
+    pub fn open(&self, maps: &Maps) -> Result<PlainTrie<K, V>> {
+        maps.typed(self.name)
     }
 }
 

@@ -298,8 +298,13 @@ impl Tables {
         Ok(())
     }
 
-    pub fn set_local_addresses(&mut self, local: &[IpAddr]) {
-        self.live().destinations.keep(self.wholes.keys().chain(local).map(|&address| address.into()));
+    pub fn set_local_addresses(&mut self, local: impl Iterator<Item = IpAddr>) {
+        self.live().destinations.keep(self.wholes.keys().copied().chain(local).map(Addr::from));
+    }
+
+    /// From the next commit, has UDP flows check that they still stand.
+    pub fn recheck_flows(&mut self) {
+        self.unsettled = true;
     }
 
     /// Has UDP flows check their backends, now that the writes are done.

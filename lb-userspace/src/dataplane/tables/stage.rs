@@ -7,7 +7,10 @@ use std::{
 
 use lb_common::{
     hash::{CLUSTER_SEED, Hash},
-    internal::protocol::{Algorithm, Protocol as Transport},
+    internal::{
+        flags::FrontendFlags,
+        protocol::{Algorithm, Protocol as Transport},
+    },
     plan::{Blob, Cell, Frontend as Record, List},
 };
 use rustc_hash::FxHashMap;
@@ -117,6 +120,7 @@ impl<'a> Stage<'a> {
         Ok(Record {
             flags: kind << Record::KIND_SHIFT
                 | if options.dsr { Record::DSR } else { 0 }
+                | if frontend.is_external_local() { FrontendFlags::KEEPS_SOURCE.bits() } else { 0 }
                 | if options.outlier_ejection { Record::EJECTS } else { 0 },
             service: self.service,
             idle: Clock::ticks(options.idle_timeout.unwrap_or(default_idle), self.hz),

@@ -1,9 +1,6 @@
 //! The node's own sockets, and backends that are not pods.
 
-use std::{
-    io::ErrorKind,
-    net::{IpAddr, SocketAddr},
-};
+use std::net::{IpAddr, SocketAddr};
 
 use lb_tests::{Family::*, Protocol::*, *};
 
@@ -31,7 +28,8 @@ fn the_hosts_sockets_see_only_the_frontend() {
                 assert_eq!(n1.dial(to).unconnected().next_speaker(), backend.name());
             }
         });
-        assert!(counted.packets(Program::Socket) >= 27 && counted.packets(Program::TcIngress) == 0, "{counted:?}");
+        // Only the nine connected UDP sockets are balanced by their packets.
+        assert!(counted.packets(Program::Socket) >= 18 && counted.flows_opened() == 9, "{counted:?}");
 
         // A socket that names the backend itself is not shown a frontend.
         for (family, protocol) in kinds() {
@@ -64,18 +62,17 @@ fn a_connected_udp_socket_may_also_name_its_frontend() {
 fn the_hosts_udp_sockets_leave_a_backend_that_has_gone() {
     let site = Site::new(Lab::builder().nodes(2));
     let n1 = site.node(1);
-    let dns = site.service("dns").udp(53).backends([&site.near]).apply();
-    let addresses = [dns.cluster_ip(V4), dns.cluster_ip(V6), mapped(dns.cluster_ip(V4))];
-    let (connected, unconnected) = (addresses.map(|to| n1.udp(to)), addresses.map(|to| n1.dial(to).unconnected()));
+    let dns = site.web("dns").backends([&site.near]).apply();
+    let [v4, v6] = Family::BOTH.map(|family| site.frontends(&dns, family));
+    let addresses = [v4, v6, v4.map(mapped)].concat();
+    let connected = Vec::from_iter(addresses.iter().map(|&to| n1.udp(to)));
+    let unconnected = Vec::from_iter(addresses.iter().map(|&to| n1.dial(to).unconnected()));
     let direct = n1.udp(site.near.address(V4));
     connected.iter().chain(&unconnected).for_each(|socket| assert_eq!(socket.next_speaker(), "near"));
 
     dns.set_backends([&site.far]);
     unconnected.iter().for_each(|socket| assert_eq!(socket.next_speaker(), "far"));
-    for socket in connected {
-        let error = eventually("the socket to be aborted", || socket.socket().take_error().unwrap().ok_or("no error"));
-        assert_eq!(error.kind(), ErrorKind::ConnectionAborted);
-    }
+    connected.iter().for_each(|socket| assert_eq!(socket.next_speaker(), "far"));
     addresses.iter().for_each(|to| assert_eq!(n1.ask(Udp, *to).name, "far"));
     assert_eq!(direct.next_speaker(), "near");
 }
