@@ -1,4 +1,4 @@
-//! The folders of `src` form no cycle: each imports only from those before it. Test code may import from any.
+//! The folders of this crate and of `lb-ebpf` form no cycle: each imports only from those before it. Test code may import from any.
 
 use std::{
     collections::HashMap,
@@ -32,6 +32,9 @@ const ORDER: [&str; 21] = [
     "cli",
 ];
 
+const EBPF_ORDER: [&str; 11] =
+    ["kernel", "packet", "report", "balance", "flow", "forward", "tunnel", "sockets", "scratch", "fast_path", "full_path"];
+
 /// The segments of a path, from the crate's root.
 type ItemPath = Vec<String>;
 
@@ -39,13 +42,22 @@ type ItemPath = Vec<String>;
 fn each_folder_imports_only_from_those_before_it() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
     let homes = released_homes(&fs::read_to_string(root.join("released.rs")).unwrap());
+    assert_in_order(&root, &ORDER, &homes);
+}
+
+#[test]
+fn each_folder_of_the_programs_imports_only_from_those_before_it() {
+    assert_in_order(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../lb-ebpf/src"), &EBPF_ORDER, &HashMap::new());
+}
+
+fn assert_in_order(root: &Path, order: &[&str], homes: &HashMap<ItemPath, String>) {
     let mut faults = Vec::new();
-    for file in files_under(&root) {
-        let name = file.strip_prefix(&root).unwrap().with_extension("");
+    for file in files_under(root) {
+        let name = file.strip_prefix(root).unwrap().with_extension("");
         let module: ItemPath =
             name.iter().map(|part| part.to_str().unwrap().to_owned()).filter(|part| part != "mod").collect();
-        if !["lib", "main", "released"].contains(&&*module[0]) && !module.iter().any(|part| part == "tests") {
-            faults.extend(backward_imports(&fs::read_to_string(&file).unwrap(), &module, &homes));
+        if !["bin", "lib", "main", "released"].contains(&&*module[0]) && !module.iter().any(|part| part == "tests") {
+            faults.extend(backward_imports(&fs::read_to_string(&file).unwrap(), &module, order, homes));
         }
     }
     assert!(faults.is_empty(), "move each item to an earlier folder:\n{}", faults.join("\n"));
@@ -54,7 +66,7 @@ fn each_folder_imports_only_from_those_before_it() {
 #[test]
 fn every_way_of_naming_a_later_folder_is_found() {
     let homes = released_homes("pub mod source { pub use crate::agent::{Batch, Supply as Feed}; }");
-    let count = |code| backward_imports(code, &["host".into(), "view".into()], &homes).len();
+    let count = |code| backward_imports(code, &["host".into(), "view".into()], &ORDER, &homes).len();
     assert_eq!(count("use crate::{plan::Kind, cli::{self, Args}};"), 2);
     assert_eq!(count("fn f() { println!(\"{}\", crate::agent::NAME); }"), 1);
     assert_eq!(count("use super::super::agent;"), 1);
@@ -62,9 +74,9 @@ fn every_way_of_naming_a_later_folder_is_found() {
     assert_eq!(count("use super::agent; /* crate::cli */ #[cfg(test)] mod tests { use crate::cli; }"), 0);
 }
 
-fn backward_imports(code: &str, module: &[String], homes: &HashMap<ItemPath, String>) -> Vec<String> {
+fn backward_imports(code: &str, module: &[String], order: &[&str], homes: &HashMap<ItemPath, String>) -> Vec<String> {
     let rank = |folder: &str| {
-        ORDER.iter().position(|known| *known == folder).unwrap_or_else(|| panic!("give {folder} a place in ORDER"))
+        order.iter().position(|known| *known == folder).unwrap_or_else(|| panic!("give {folder} a place in ORDER"))
     };
     let own_rank = rank(&module[0]);
     let is_backward = |path: &ItemPath| match path.as_slice() {

@@ -11,6 +11,7 @@ macro_rules! assert_layout {
 }
 
 mod hashes;
+mod layout_2;
 mod plan_1;
 mod state_1;
 mod wire;

@@ -131,8 +131,11 @@ fn redirect<H: Hook>(
         translate(skb, packet, quotation, flow, if flow.path() == Path::HOST { Ttl::Keep } else { Ttl::Decrement })?;
     }
     ensure_ethernet(skb, packet)?;
-    if H::IS_EGRESS && hop.ifindex == LOOPBACK {
-        return skb.store(0, &hop.macs).map(|()| skb.send_to_host());
+    if hop.ifindex == LOOPBACK {
+        if H::IS_EGRESS {
+            return skb.store(0, &hop.macs).map(|()| skb.send_to_host());
+        }
+        skb.claim_for_this_host();
     }
     transmit::transmit(hook, hop)
 }

@@ -16,6 +16,9 @@ argument!(Skb as *mut __sk_buff, |skb| skb.0, |raw| Some(Skb(raw)));
 /// The loopback device's index, in every network namespace.
 pub const LOOPBACK: u32 = 1;
 
+const PACKET_HOST: u32 = 0;
+const PACKET_OTHERHOST: u32 = 3;
+
 /// What one hook tells the next of a packet. It travels in `tc_index`, which leaves the mark to the CNI.
 #[derive(Clone, Copy)]
 pub enum Note {
@@ -60,7 +63,6 @@ impl Skb {
     /// Whether the device has taken the frame to be for this host, by whichever of its addresses.
     #[inline(always)]
     pub fn is_for_this_host(self) -> bool {
-        const PACKET_HOST: u32 = 0;
         field!(self.0, pkt_type) == PACKET_HOST
     }
 
@@ -189,8 +191,13 @@ impl Skb {
     /// Lets packet sockets see the packet, and keeps the IP stack from routing it.
     #[inline(always)]
     pub fn hide_from_stack(self) {
-        const PACKET_OTHERHOST: u32 = 3;
         helper!(bpf_skb_change_type(self.0, PACKET_OTHERHOST));
+    }
+
+    /// A bridge's port takes a frame for the bridge to be another host's, and only the bridge would put that right.
+    #[inline(always)]
+    pub fn claim_for_this_host(self) {
+        helper!(bpf_skb_change_type(self.0, PACKET_HOST));
     }
 
     #[inline(always)]

@@ -300,3 +300,39 @@ fn dsr_remembers_six_sets_across_a_restart() {
         assert_eq!((sizes, record.service), ([8, 7, 6, 5, 4, 3], service));
     });
 }
+
+#[test]
+fn services_keep_the_numbers_that_the_serving_generation_gave_them_until_the_hooks_move() {
+    with_node(16, 1000, |old| {
+        let numbers = |node: &Node| BTreeMap::from_iter(node.records().iter().map(|it| (it.address.low(), it.service)));
+        let apply = |node: &mut Node, services: &[u8]| {
+            services.iter().for_each(|&service| node.apply(service, vec![frontend(service, 80, 1..3)]).unwrap());
+            node.datapath.commit();
+        };
+        apply(old, &[1]);
+        let mut new = Node::load(old.settings.clone(), old.root.clone(), old.generation + 1);
+        apply(old, &[2]);
+        apply(&mut new, &[1, 2]);
+        // Both agents hear of these, in different orders. Only the new one has heard of the last.
+        apply(old, &[3, 4]);
+        apply(&mut new, &[5, 4, 3]);
+        new.datapath.before_attach();
+
+        let (theirs, mut ours) = (numbers(old), numbers(&new));
+        let newest = ours.pop_last().unwrap().1;
+        assert_eq!(ours, theirs);
+        assert!(!theirs.values().any(|&number| number == newest));
+    });
+}
+
+#[test]
+fn commands_cannot_write_the_tables() {
+    with_node(16, 1000, |node| {
+        let reader = Reader::inspect(node.reader.generation()).unwrap();
+        let mut arena = reader.maps().whole::<Cell>("ARENA").unwrap();
+        assert_eq!(arena.write(1, &[Cell::default()]).unwrap_err().kind(), std::io::ErrorKind::PermissionDenied);
+        let start = format!("{:x}-", arena.values().as_ptr().addr());
+        let mappings = std::fs::read_to_string("/proc/self/maps").unwrap();
+        assert!(mappings.lines().any(|line| line.starts_with(&start) && line.contains(" r--s ")), "{mappings}");
+    });
+}

@@ -6,6 +6,10 @@ mod verifier;
 
 use std::{fs, net::SocketAddr};
 
+use lb_userspace::{
+    dataplane::pins::PinDir,
+    inspect::explain::{Question, explain},
+};
 use lb_tests::{Family::*, Protocol::*, *};
 use lb_userspace::dataplane::kernel::OBJECT;
 use nix::sys::signal::Signal;
@@ -95,10 +99,9 @@ fn linux_6_1_loads_forwards_and_restarts() {
         n1.agent().kill();
         load.advance();
         n1.start_agent(&["--max-flows=8192", "--socket-lb=all"]);
+        explain_is_not_disturbed_by_packets(&lab, remote.vip(V4), far.address(V4));
         load.finish();
         check_instruction_counts(n1);
-        let (from, to) = (client.ip(V4).to_string(), remote.vip(V4).to_string());
-        assert_eq!(n1.cli_json(&["explain", "--from", &from, "--to", &to])["backend"], far.address(V4).to_string());
         assert!(n1.cli_json(&["flows"])["flows"].as_array().is_some_and(|flows| !flows.is_empty()));
         n1.assert_one_program_per_hook(&[&near.device(), &late.device()]);
         assert_eq!(n1.programs_on("eth0").ingress, [n1.programs()["tc_ingress"].id(), theirs.ingress[0]]);
@@ -115,7 +118,6 @@ fn linux_6_1_loads_forwards_and_restarts() {
     });
 }
 
-/// It takes the XDP program that is meant for recent kernels, with less stack to give it than the newest have.
 #[test]
 fn linux_6_12_loads_and_forwards() {
     on_linux("6.12", || {
@@ -135,6 +137,13 @@ fn linux_6_12_loads_and_forwards() {
         }
         assert_eq!(n1.status()["devices"][0]["xdp"], "native");
     });
+}
+
+/// On this kernel a real packet can interrupt a test run.
+fn explain_is_not_disturbed_by_packets(lab: &Lab, to: SocketAddr, backend: SocketAddr) {
+    let question = Question { from: lab.client().ip(V4), from_port: None, to, udp: false, device: None };
+    let pins = PinDir::open(&lab.node(1).pin_dir()).unwrap();
+    lab.node(1).run(|| (0..50).for_each(|_| assert_eq!(explain(&pins, &question).unwrap().backend, Some(backend))));
 }
 
 fn wait_for_role(node: &Node, device: &str, role: &str) {

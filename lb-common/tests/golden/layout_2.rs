@@ -1,0 +1,41 @@
+//! What state layout 2 and plan layout 2 add. All of layout 1 is as it was.
+
+use bytemuck::Zeroable;
+use lb_common::{
+    flow::{Path, Record, Word},
+    internal::{
+        flags::{FlowFlags, FrontendFlags},
+        policy::{OnLink, Policy, Tags},
+        protocol::Direction,
+        record::{Details, HopId},
+    },
+    observe::Reason,
+};
+
+#[test]
+fn flows() {
+    assert_layout!(Details, 16, spare: 0);
+    assert_eq!([Path::NETFILTER.0, Path::HOST.0], [6, 7]);
+    assert_eq!(FlowFlags::MASQUERADE.bits(), 0x0400_0000);
+    assert_eq!(Reason::NetfilterNotReady as u32, 21);
+}
+
+#[test]
+fn a_hop_is_mixed_with_its_records_reuses() {
+    let record = Record::zeroed();
+    record.set_hop(Direction::Reply, Word(0).seized().seized(), HopId(0x1111_1111));
+    assert_eq!(record.hops.each_ref().map(|hop| hop.get()), [0, 0x2d7f_e273]);
+}
+
+#[test]
+fn tags() {
+    assert_layout!(Tags, 8, dnat: 0, dnat_and_masquerade: 4);
+    assert_eq!([0xf9ff_ffff, 0xfa00_0000, 0xfaff_ffff, 0xfb00_0000].map(Tags::is_tag), [false, true, true, false]);
+}
+
+#[test]
+fn the_plan() {
+    assert_layout!(Policy, 262_152, endpoints: 8);
+    assert_layout!(OnLink, 20, address: 4);
+    assert_eq!(FrontendFlags::KEEPS_SOURCE.bits(), 0x10);
+}
