@@ -32,8 +32,19 @@ const ORDER: [&str; 21] = [
     "cli",
 ];
 
-const EBPF_ORDER: [&str; 11] =
-    ["kernel", "packet", "report", "balance", "flow", "forward", "tunnel", "sockets", "scratch", "fast_path", "full_path"];
+const EBPF_ORDER: [&str; 11] = [
+    "kernel",
+    "packet",
+    "report",
+    "balance",
+    "flow",
+    "forward",
+    "tunnel",
+    "sockets",
+    "scratch",
+    "fast_path",
+    "full_path",
+];
 
 /// The segments of a path, from the crate's root.
 type ItemPath = Vec<String>;

@@ -11,6 +11,7 @@ mod health;
 mod host_changes;
 mod inspect;
 mod install;
+mod layouts;
 mod lifecycle;
 mod manifests;
 mod migration;

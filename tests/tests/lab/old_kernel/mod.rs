@@ -6,12 +6,12 @@ mod verifier;
 
 use std::{fs, net::SocketAddr};
 
+use lb_tests::{Family::*, Protocol::*, *};
+use lb_userspace::dataplane::kernel::OBJECT;
 use lb_userspace::{
     dataplane::pins::PinDir,
     inspect::explain::{Question, explain},
 };
-use lb_tests::{Family::*, Protocol::*, *};
-use lb_userspace::dataplane::kernel::OBJECT;
 use nix::sys::signal::Signal;
 
 use self::verifier::Linked;

@@ -172,5 +172,7 @@ fn what_is_not_ours_passes_untouched(scene: &mut Scene) {
         let mapped = scene.opening("[::ffff:10.244.1.2]:40000".parse().unwrap(), scene.at(VIP, 81));
         scene.assert_untouched("an IPv4 source in an IPv6 header", &ETH0, &ETH0.arriving(&mapped.bytes()));
     }
-    assert_eq!(scene.states(), [""; 0]);
+    // Only the connection straight to an endpoint is recorded, and as no Service's.
+    let flows = Vec::from_iter(scene.bed.flows().iter().map(|flow| (flow.service, flow.backend())));
+    assert_eq!(flows, [(0, scene.at(POD_B, 8080))]);
 }

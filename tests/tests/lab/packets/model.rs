@@ -287,14 +287,14 @@ impl Model<'_> {
             _ => {}
         }
         let given = actual.frame.get(14 + member.header.l4..).and_then(|segment| number(segment, 0));
-        let any_port = given.filter(|port| SNAT_PORTS.contains(port)).unwrap_or(0);
+        let any_port = given.filter(|port| ports_for(client.port()).contains(port)).unwrap_or(0);
         let (way, source) = if role == Role::Pod {
             let (way, address) =
                 if backend.ip() == client.ip() { (Way::Back, frontend.ip()) } else { (Way::Stack, client.ip()) };
-            // The open flow's own port may have been moved to this very one.
+            // The open flow may have this very port towards the backend.
             let taken =
                 member.protocol == self.protocol && self.legs[0].after == ((address, client.port()).into(), backend);
-            (way, (address, if client.port() < 32_768 && !taken { client.port() } else { any_port }))
+            (way, (address, if taken { any_port } else { client.port() }))
         } else if here {
             (Way::Stack, (client.ip(), client.port()))
         } else {

@@ -1,6 +1,9 @@
 //! The table of paths that a flow can take, and what each direction of one does to a packet.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    net::{IpAddr, SocketAddr},
+    ops::RangeInclusive,
+};
 
 use lb_tests::{Dual, Family, Protocol, testbed::*};
 use lb_userspace::plan::Frontend;
@@ -36,7 +39,7 @@ pub struct Path {
     pub client: End,
     pub frontend: End,
     pub backend: End,
-    /// The source that the backend sees. Port zero is any of [`SNAT_PORTS`].
+    /// The source that the backend sees. Port zero is any of [`ports_for`] the client's.
     pub seen_as: End,
     pub request: (Gate, Way),
     pub reply: Option<(Gate, Way)>,
@@ -47,7 +50,7 @@ pub const POD_TO_REMOTE: Path = Path {
     client: (POD_A, 40_000),
     frontend: (CLUSTER_IP, 80),
     backend: (REMOTE_POD, 8080),
-    seen_as: (POD_A, 0),
+    seen_as: (POD_A, 40_000),
     request: (Gate::In(&VETH_A), Way::Stack),
     reply: Some((Gate::Out(&VETH_A), Way::Stack)),
 };
@@ -63,7 +66,7 @@ const HAIRPIN: Path = Path {
     name: "a pod to itself",
     frontend: (CLUSTER_IP, 82),
     backend: (POD_A, 8082),
-    seen_as: (CLUSTER_IP, 0),
+    seen_as: (CLUSTER_IP, 40_000),
     request: (Gate::In(&VETH_A), Way::Back),
     reply: Some((Gate::In(&VETH_A), Way::Back)),
     ..POD_TO_REMOTE
@@ -144,6 +147,11 @@ const CLASH: Path = Path { client: (CLIENT, 54), ..NAT };
 pub const SERVED: [&Path; 10] =
     [&POD_TO_REMOTE, &POD_TO_LOCAL, &HAIRPIN, &DNAT, &TO_HOST, &NAT, &NAT_ACROSS, &NAT_OVERLAY, &DSR_IN, &DSR_OUT];
 
+/// Where a client's port may be moved to. One below 1024 stays below it.
+pub fn ports_for(client: u16) -> RangeInclusive<u16> {
+    if (1..1024).contains(&client) { 665..=1023 } else { SNAT_PORTS }
+}
+
 pub fn frontends() -> impl Iterator<Item = Frontend> {
     let kinds = Family::BOTH.into_iter().flat_map(|family| [(family, Protocol::Tcp), (family, Protocol::Udp)]);
     kinds.flat_map(|(family, protocol)| SERVED.map(|path| path.planned(family, protocol)))
@@ -178,7 +186,7 @@ impl Path {
         if source.port() == 0 {
             assert_eq!(fate.reason, None, "{}", self.name);
             source.set_port(ends(&fate.frame).0.port());
-            assert!(SNAT_PORTS.contains(&source.port()), "{}: from {source}", self.name);
+            assert!(ports_for(client.port()).contains(&source.port()), "{}: from {source}", self.name);
             request.after.0 = source;
         }
         assert_eq!(fate, request.delivered(&request.output(&first).bytes()), "{}: the first packet", self.name);

@@ -51,10 +51,11 @@ fn on_two_cpus(work: impl Fn(usize, &AtomicBool) + Sync, meanwhile: impl FnOnce(
 
 const SERVICES: u16 = 4;
 
-/// A client's port says which family and Service it uses, and each Service has a backend of its own.
+/// A client's number says which family and Service it uses, and each Service has a backend of its own.
 fn ends_of(client: u16) -> [SocketAddr; 3] {
     let (family, service) = (Family::BOTH[usize::from(client & 1)], client / 2 % SERVICES);
-    [CLIENT.at(family, client), VIP.at(family, 80 + service), REMOTE_POD.at(family, 8080 + service)]
+    // Past the privileged ports, which SNAT keeps apart.
+    [CLIENT.at(family, 1024 + client), VIP.at(family, 80 + service), REMOTE_POD.at(family, 8080 + service)]
 }
 
 fn frontends() -> impl Iterator<Item = Frontend> {
@@ -120,10 +121,11 @@ fn racing_newcomers_harm_no_established_flow_and_leak_nothing() {
         bed.edit_host(|host| host.snat_ports = vec![2000..=2000 + ports - 1]);
         while held.len() < established {
             // The search for a record is short and random, so the last few take some finding.
-            let [client, frontend, _] = ends_of(held.len() as u16 + 1);
+            let number = held.len() as u16 + 1;
+            let [client, frontend, _] = ends_of(number);
             let syn = ETH0.arriving(&Packet::tcp(client, frontend, SYN).bytes());
             wait_until("room for a flow", || send(&bed.programs, 0, &syn).verdict == Verdict::Sent);
-            held.push(Held::establish(&bed.programs, 0, client.port()));
+            held.push(Held::establish(&bed.programs, 0, number));
         }
         let frames: Vec<_> = (1000..1000 + newcomers)
             .flat_map(|client| [(SYN, 1), (SYN, 2), (SYN, 3), (RST, 2)].map(|packet| (ends_of(client), packet)))

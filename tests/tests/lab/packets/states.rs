@@ -30,6 +30,7 @@ fn a_flow_stands_as_long_as_it_should() {
         no_snat_port_is_zero_or_the_tunnels,
         a_full_table_refuses_only_newcomers,
         a_cached_flow_still_sees_its_end,
+        a_bare_ack_for_a_syn_leaves_the_tuple_to_the_older_connection,
     ];
 }
 
@@ -152,7 +153,7 @@ fn a_port_in_time_wait_is_kept_for_its_own_client(scene: &mut Scene) {
         let elsewhere = serve(scene, 2).establish(scene);
         play(scene, &elsewhere, CLOSINGS[1]);
         let path = serve(scene, 1);
-        let other = Path { client: (CLIENT, newcomer), ..path }.establish(scene);
+        let other = Path { client: (CLIENT, FIRST_PORT + newcomer), ..path }.establish(scene);
         assert_ne!(other[0].after.0, first[0].after.0);
         assert_eq!(path.establish(scene)[0].after.0, first[0].after.0);
     }
@@ -265,8 +266,11 @@ fn idle_flows_expire(scene: &mut Scene) {
     assert_eq!(scene.states(), [""; 0]);
 }
 
-fn from_port(port: u16) -> Path {
-    Path { client: (CLIENT, port), ..NAT }
+/// Past the privileged ports, which SNAT keeps apart.
+const FIRST_PORT: u16 = 10_000;
+
+fn from_port(number: u16) -> Path {
+    Path { client: (CLIENT, FIRST_PORT + number), ..NAT }
 }
 
 fn only_the_newcomer_is_refused_a_port(scene: &mut Scene) {
@@ -275,7 +279,7 @@ fn only_the_newcomer_is_refused_a_port(scene: &mut Scene) {
     let ports: BTreeSet<_> = flows.iter().map(|legs| legs[0].after.0.port()).collect();
     assert!(ports.into_iter().eq(scene.bed.facts.snat_ports.iter().cloned().flatten()));
     scene.age(30);
-    let newcomer = scene.opening(scene.at(CLIENT, 65), scene.at(NODE, 30_080));
+    let newcomer = scene.opening(scene.at(CLIENT, FIRST_PORT + 65), scene.at(NODE, 30_080));
     assert_eq!(scene.arrive(&ETH0, &newcomer), dropped(Reason::PortsExhausted));
     flows.iter().for_each(|legs| play(scene, legs, &[(1, ACK), (0, ACK)]));
     // Ports are counted for each backend.
@@ -332,7 +336,7 @@ fn a_full_table_refuses_only_newcomers(scene: &mut Scene) {
     }
     let (mut flows, mut refused) = (Vec::new(), 0);
     for port in 1..=400 {
-        match scene.arrive(&ETH0, &scene.opening(scene.at(CLIENT, port), scene.at(NODE, 30_080))) {
+        match scene.arrive(&ETH0, &scene.opening(scene.at(CLIENT, FIRST_PORT + port), scene.at(NODE, 30_080))) {
             fate if fate == dropped(Reason::FlowTableFull) => refused += 1,
             _ => flows.push(from_port(port).establish(scene)),
         }
@@ -358,4 +362,16 @@ fn a_cached_flow_still_sees_its_end(scene: &mut Scene) {
     play(scene, &legs, &busy);
     play(scene, &legs, &[(0, RST), (0, ACK)]);
     assert_one_flow_after(scene, CLOSINGS.len());
+}
+
+fn a_bare_ack_for_a_syn_leaves_the_tuple_to_the_older_connection(scene: &mut Scene) {
+    if !scene.tcp() {
+        return;
+    }
+    let legs = POD_TO_REMOTE.start(scene);
+    let challenge = VETH_A.leaving(&legs[1].packet(scene).bytes());
+    assert_eq!(scene.egress(&VETH_A, &challenge), passed(challenge.clone()));
+    let repeat = legs[0].send(scene, &legs[0].packet(scene).flagged(SYN).bytes());
+    assert_ne!(ends(&repeat.frame).0, legs[0].after.0);
+    assert_eq!(scene.egress(&VETH_A, &challenge), passed(challenge.clone()));
 }
