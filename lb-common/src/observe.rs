@@ -63,6 +63,7 @@ reasons! {
     RewriteFailed = 19, "rewrite_failed", "The kernel could not change the packet, for lack of memory or room.";
     BackendUnreachable = 20, "backend_unreachable", "An ICMP error for a SYN was held back, so that its repeat tries another backend.";
     NetfilterNotReady = 21, "netfilter_not_ready", "It has to go through netfilter, and Fairlead's table is gone or lacks its backend.";
+    PortClash = 22, "port_clash", "A reset was held back, since it would have ended an older connection from the same port.";
 }
 
 /// Where a program runs.

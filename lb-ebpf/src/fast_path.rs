@@ -4,7 +4,7 @@
 
 use aya_ebpf::bindings::TC_ACT_UNSPEC;
 use lb_common::{
-    flow::{Path, Traits},
+    flow::{Path, State, Traits},
     hash::Hash,
     internal::{
         flags::{DeviceFlags, FlowFlags, FrontendFlags},
@@ -225,9 +225,7 @@ fn is_steady(found: &Found, direction: Direction, packet: &Packet, now: u64) -> 
 #[inline(always)]
 fn stands(found: &Found, packet: &Packet) -> bool {
     match packet.protocol {
-        Protocol::Tcp => {
-            !packet.flags.is_syn() && !track::shows_clash(found.word.state(), found.place.direction(), packet.flags)
-        }
+        Protocol::Tcp => !packet.flags.is_syn() && !found.word.state().has(State::CHALLENGED),
         Protocol::Udp => {
             found.place.direction() == Direction::Reply
                 || maps::live().is_some_and(|live| live.plan_epoch.get() == found.record.mark.get())

@@ -13,6 +13,9 @@ impl State {
     /// The first request has passed, and nothing has come back.
     pub const UNANSWERED: Self = Self(Self::LIVE);
 
+    /// The backend's first TCP packet was no SYN-ACK, so it has an older connection with this tuple.
+    pub const CHALLENGED: u32 = 1 << 10;
+
     /// Whether a packet would leave the state as it is, for the common cases only.
     #[inline(always)]
     pub const fn is_steady(self, protocol: Protocol, direction: Direction, flags: TcpFlags) -> bool {
@@ -30,8 +33,9 @@ impl State {
     pub const fn next(self, protocol: Protocol, path: Path, direction: Direction, flags: TcpFlags) -> Self {
         let (mut bits, side) = (self.0, direction as u32);
         // Under DSR no reply passes, so a TCP client's packets have to speak for the backend too.
+        let is_bare_ack = flags.contains(TcpFlags::ACK) && !flags.contains(TcpFlags::SYN);
         let (one_way, confirms) = match protocol {
-            Protocol::Tcp => (path.0 == Path::DSR.0, flags.contains(TcpFlags::ACK) && !flags.contains(TcpFlags::SYN)),
+            Protocol::Tcp => (path.0 == Path::DSR.0, is_bare_ack),
             Protocol::Udp => (false, true),
         };
         if flags.contains(TcpFlags::RST) {
@@ -40,11 +44,14 @@ impl State {
         // Sequence numbers are not checked, so a reset may have been forged: its supposed sender can disown it.
         bits &= !(Self::RESET << side);
         let is_reply = matches!(direction, Direction::Reply);
+        if is_reply && is_bare_ack && bits == Self::LIVE {
+            bits |= Self::CHALLENGED;
+        }
         if is_reply || (one_way && !flags.contains(TcpFlags::SYN)) {
             bits = bits & !Self::DOUBTED | Self::REPLIED;
         }
         if !is_reply && bits & Self::REPLIED != 0 && confirms {
-            bits |= Self::ESTABLISHED;
+            bits = bits & !Self::CHALLENGED | Self::ESTABLISHED;
         }
         if flags.contains(TcpFlags::FIN) {
             bits |= if one_way { Self::FINISHED * Self::BOTH } else { Self::FINISHED << side };

@@ -161,11 +161,6 @@ impl Handle {
     }
 
     #[inline(always)]
-    pub fn request(self) -> Self {
-        Self(self.0 & !1)
-    }
-
-    #[inline(always)]
     pub fn reply(self) -> Self {
         Self(self.0 | 1)
     }

@@ -56,12 +56,12 @@ global! {
         if !flow.is_handled_at(arrival.hook) {
             return Err(Stop::PASS);
         }
-        // Translated, it would have the client reset that connection. The client's next SYN gets another port.
-        let is_dnat = flow.path() == Path::DNAT && flow.service != Service::NONE;
-        if is_dnat && shows_clash(flow.word.state(), flow.direction(), packet.flags) {
-            (flow.handle, flow.to) = (flow.handle.request(), packet.tuple.reversed());
+        // The client is answering the older connection's packet, and its reset would end that one. Its next SYN gets
+        // another port.
+        let is_dnat = is_request && flow.path() == Path::DNAT && flow.service != Service::NONE;
+        if is_dnat && flow.word.state().has(State::CHALLENGED) && packet.flags.contains(TcpFlags::RST) {
             source_port::park(flow, arrival.now);
-            return Err(Stop::PASS);
+            return Err(Stop::drop(Reason::PortClash));
         }
         let is_leaving_netfilter = flow.path() == Path::NETFILTER && arrival.at(Place::TcEgress);
         if is_request && is_leaving_netfilter {
@@ -126,15 +126,6 @@ global! {
         }
         false
     }
-}
-
-/// Whether a reply shows that the backend already had a connection with the flow's tuple, of which this node has no
-/// record. It answers the SYN with a bare ACK, or goes on sending.
-#[inline(always)]
-pub fn shows_clash(state: State, direction: Direction, flags: TcpFlags) -> bool {
-    state == State::UNANSWERED
-        && direction == Direction::Reply
-        && flags & (TcpFlags::SYN | TcpFlags::RST | TcpFlags::ACK) == TcpFlags::ACK
 }
 
 /// Whether a request that could open a flow belongs to the one that it found.

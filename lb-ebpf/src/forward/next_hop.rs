@@ -380,8 +380,8 @@ global! {
         let key = Key::new(8 * size_of::<OnLink>() as u32, OnLink::new(route.hop.ifindex, next_hop));
         flow.to.src = match (maps::SOURCES.get(&key), maps::device(route.hop.ifindex)) {
             (Some(source), _) => *source,
-            (None, Some(device)) => device.addresses[usize::from(v6)],
-            (None, None) => maps::live()?.primary(v6),
+            (None, Some(device)) if !device.flags().contains(DeviceFlags::POD) => device.addresses[usize::from(v6)],
+            (None, _) => maps::live()?.primary(v6),
         };
         (flow.to.src != Addr([0; 4])).then_some(())
     }

@@ -90,10 +90,13 @@ fn two_flows_that_would_become_one_stay_apart(scene: &mut Scene) {
     legs.iter().for_each(|leg| leg.check(scene, &leg.packet(scene)));
 
     // A pod's own connection to the backend, from the port that it also uses for the Service.
-    POD_TO_REMOTE.establish(scene);
-    let direct = scene.opening(scene.at(POD_A, 40_000), scene.at(REMOTE_POD, 8080));
-    scene.assert_untouched("the request", &VETH_A, &VETH_A.arriving(&direct.bytes()));
-    scene.assert_untouched("the reply", &VETH_A, &VETH_A.leaving(&direct.reply().bytes()));
+    let direct = Path { frontend: POD_TO_REMOTE.backend, ..POD_TO_REMOTE };
+    for [first, second] in [[&POD_TO_REMOTE, &direct], [&direct, &POD_TO_REMOTE]] {
+        scene.forget();
+        let legs = [first.establish(scene), Path { seen_as: (POD_A, 0), ..*second }.establish(scene)].concat();
+        assert_ne!(legs[0].after.0, legs[2].after.0);
+        legs.iter().for_each(|leg| leg.check(scene, &leg.packet(scene)));
+    }
 }
 
 fn errors_are_translated_with_their_quotation(scene: &mut Scene) {

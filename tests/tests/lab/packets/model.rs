@@ -269,8 +269,8 @@ impl Model<'_> {
             return refused.then(|| member.refuse(gate, Reason::UndefinedPort, UNREACHABLE, 0));
         };
         let (role, backend) = (gate.device().role, path.backend.0.at(family, path.backend.1));
-        let in_cluster = CLUSTER_CIDR[family].parse::<ipnet::IpNet>().unwrap().contains(&client.ip())
-            || PEERS.iter().any(|peer| peer[family] == client.ip());
+        let is_pods = CLUSTER_CIDR[family].parse::<ipnet::IpNet>().unwrap().contains(&client.ip());
+        let in_cluster = is_pods || PEERS.iter().any(|peer| peer[family] == client.ip());
         let direct = path.direct_return() && (gate == Gate::Tunnel || (role == Role::Outside && !in_cluster));
         let here = [POD_A, POD_B, NODE].contains(&path.backend.0);
         let leg = |way, after| Leg { name: path.name, gate, way, before: member.ends, after, backend };
@@ -288,13 +288,16 @@ impl Model<'_> {
         }
         let given = actual.frame.get(14 + member.header.l4..).and_then(|segment| number(segment, 0));
         let any_port = given.filter(|port| ports_for(client.port()).contains(port)).unwrap_or(0);
-        let (way, source) = if role == Role::Pod {
+        let (way, source) = if role == Role::Pod && is_pods {
             let (way, address) =
                 if backend.ip() == client.ip() { (Way::Back, frontend.ip()) } else { (Way::Stack, client.ip()) };
             // The open flow may have this very port towards the backend.
             let taken =
                 member.protocol == self.protocol && self.legs[0].after == ((address, client.port()).into(), backend);
             (way, (address, if taken { any_port } else { client.port() }))
+        } else if role == Role::Pod && here && path.backend.0 != NODE {
+            // A pod forwards for a stranger, which is masqueraded.
+            (Way::Redirect(if path.backend.0 == POD_A { &VETH_A } else { &VETH_B }), (NODE[family], any_port))
         } else if here {
             (Way::Stack, (client.ip(), client.port()))
         } else {

@@ -369,8 +369,9 @@ fn a_bare_ack_for_a_syn_leaves_the_tuple_to_the_older_connection(scene: &mut Sce
         return;
     }
     let legs = POD_TO_REMOTE.start(scene);
+    play(scene, &legs, &[(1, ACK)]);
+    assert_eq!(legs[0].send(scene, &legs[0].packet(scene).flagged(RST).bytes()), dropped(Reason::PortClash));
     let challenge = VETH_A.leaving(&legs[1].packet(scene).bytes());
-    assert_eq!(scene.egress(&VETH_A, &challenge), passed(challenge.clone()));
     let repeat = legs[0].send(scene, &legs[0].packet(scene).flagged(SYN).bytes());
     assert_ne!(ends(&repeat.frame).0, legs[0].after.0);
     assert_eq!(scene.egress(&VETH_A, &challenge), passed(challenge.clone()));
