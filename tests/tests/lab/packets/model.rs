@@ -256,9 +256,44 @@ impl Model<'_> {
             Some(leg) if matches!(leg.gate, Gate::Out(_)) != ingress => member.follow(&Leg { gate: self.gate, ..*leg }),
             Some(_) => not_ours(Reason::TunnelBackend),
             None if leg((to, from)).is_some() && member.opens() => return None,
-            None if !ingress => not_ours(Reason::TunnelBackend),
+            None if !ingress => self.for_host(&member, actual).unwrap_or_else(|| not_ours(Reason::TunnelBackend)),
             None => self.balance(&member, actual).unwrap_or_else(|| not_ours(Reason::TunnelBackend)),
         })
+    }
+
+    /// For a packet with no flow, at egress. None unless the host opens a connection to a frontend with it.
+    fn for_host(&self, member: &Member, actual: &Fate) -> Option<Fate> {
+        let (family, (client, frontend)) = (self.family, member.ends);
+        let is_own = DEVICES.iter().filter_map(|device| device.addresses).any(|own| own[family] == client.ip());
+        let path = SERVED.into_iter().find(|path| path.frontend.0.at(family, path.frontend.1) == frontend);
+        let path = path.filter(|_| is_own && member.opens())?;
+        let backend = path.backend.0.at(family, path.backend.1);
+        let behind = [(SIDE_POD, &ETH1), (OVERLAY_POD, &OVERLAY), (POD_A, &VETH_A), (POD_B, &VETH_B)];
+        let device = behind.into_iter().find(|it| it.0 == path.backend.0).map_or(&ETH0, |it| it.1);
+        let to_host = path.backend.0 == NODE;
+        let address = device.addresses.filter(|_| !to_host).map_or(client.ip(), |own| own[family]);
+        let port = match member.protocol {
+            17 => client.port(),
+            _ => self.given_port(member, actual),
+        };
+        let after = ((address, port).into(), backend);
+        let leg =
+            Leg { name: path.name, gate: self.gate, way: Way::Redirect(device), before: member.ends, after, backend };
+        let too_big = member.too_big(&leg).filter(|_| !to_host);
+        let by_loopback = to_host || too_big.is_some();
+        let mut fate = too_big.unwrap_or_else(|| {
+            let mut ip = member.ip[..member.header.length].to_vec();
+            member.header.translate(&mut ip, after, 0);
+            sent(device, &[&ip, &member.ip[member.header.length..]].concat())
+        });
+        fate.frame.iter_mut().take(if by_loopback { 12 } else { 0 }).for_each(|byte| *byte = 0);
+        Some(fate)
+    }
+
+    /// The source port that a packet left with, if its client's may be moved there. Otherwise zero.
+    fn given_port(&self, member: &Member, actual: &Fate) -> u16 {
+        let given = actual.frame.get(14 + member.header.l4..).and_then(|segment| number(segment, 0));
+        given.filter(|port| ports_for(member.ends.0.port()).contains(port)).unwrap_or(0)
     }
 
     /// For a packet with no flow, at ingress. None if it is not ours.
@@ -286,8 +321,7 @@ impl Model<'_> {
             (true, ..) if !here => return Some(member.follow(&tunnel)),
             _ => {}
         }
-        let given = actual.frame.get(14 + member.header.l4..).and_then(|segment| number(segment, 0));
-        let any_port = given.filter(|port| ports_for(client.port()).contains(port)).unwrap_or(0);
+        let any_port = self.given_port(member, actual);
         let (way, source) = if role == Role::Pod && is_pods {
             let (way, address) =
                 if backend.ip() == client.ip() { (Way::Back, frontend.ip()) } else { (Way::Stack, client.ip()) };
