@@ -21,6 +21,7 @@ pub mod source;
 mod files;
 mod kube;
 mod model;
+mod netfilter;
 mod released;
 mod status;
 mod sys;

@@ -27,6 +27,14 @@ tests:
         exp_samples: [{labels: '{instance="bad"}', value: 1}]
   - interval: 1m
     input_series:
+      - {series: 'fairlead_netfilter_table_failing{instance="bad"}', values: 1x30}
+      - {series: 'fairlead_netfilter_table_failing{instance="good"}', values: 1 0x29}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="FairleadNftablesFailing", alertstate="firing"})
+        eval_time: 25m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_config_valid{instance="bad"}', values: 0x30}
       - {series: 'fairlead_config_valid{instance="good"}', values: 1x30}
     promql_expr_test:

@@ -34,6 +34,14 @@ groups:
           summary: "The configuration on {{ $labels.instance }} is invalid."
           description: >-
             The last good one is in use, but a restarted agent will not start. The log names the field.
+      - alert: FairleadNftablesFailing
+        expr: fairlead_netfilter_table_failing == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The agent on {{ $labels.instance }} cannot write its nftables table."
+          description: >-
+            New connections that must go through netfilter are refused there. `fairlead status` says why.
       - alert: FairleadTableNearlyFull
         expr: (fairlead_table_entries - fairlead_table_evictable or fairlead_table_entries) / fairlead_table_capacity > 0.9
         for: 5m

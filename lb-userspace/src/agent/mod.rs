@@ -7,14 +7,16 @@ mod devices;
 pub(crate) mod feed;
 mod generation;
 mod migration;
+mod netfilter;
 mod node;
 mod report;
 mod takeover;
 
 use std::{
     io,
+    os::fd::AsRawFd,
     sync::Arc,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use anyhow::{Context, Result};
@@ -33,6 +35,7 @@ use self::{
     devices::Devices,
     feed::{Batch, Feed},
     generation::{Loaded, Loading},
+    netfilter::Netfilter,
     node::Node,
     report::Report,
 };
@@ -45,7 +48,7 @@ use crate::{
     },
     host::{Watcher, sockets},
     inspect,
-    plan::{Owner, Protocol, ServicePlan},
+    plan::{Owner, PlanChange, Protocol, ServicePlan},
     serve::Serve,
 };
 
@@ -132,6 +135,7 @@ struct Agent {
     watcher: AsyncFd<Watcher>,
     node: Node,
     devices: Devices,
+    netfilter: Netfilter,
     announcer: Announcer,
     report: Report,
 
@@ -162,6 +166,7 @@ impl Agent {
             gave_way: false,
             node: Node::new(&settings)?,
             devices: Devices::new(&pins)?,
+            netfilter: Netfilter::start(&settings.node_name)?,
             report: Report::new(&serve),
             // SAFETY: a watcher owns its socket, and keeps that same one until it is dropped.
             watcher: unsafe { AsyncFd::register_with_interest(watcher, WATCHER_EVENTS) }.map_err(io::Error::from)?,
@@ -187,6 +192,7 @@ impl Agent {
                 () = stop.wait() => return Ok(Ending::Stopped),
                 batch = self.feed.next() => self.on_batch(batch),
                 () = readable(&self.watcher) => self.on_host_event(),
+                news = self.netfilter.next() => self.on_netfilter(news?),
                 settings = reloads.next() => self.on_settings(settings)?,
                 (tried, loaded) = Loading::finished(&mut self.loading) => self.on_loaded(&tried, loaded)?,
                 _ = ticks.tick() => {
@@ -219,21 +225,31 @@ impl Agent {
         self.serve.count_changes(batch.service_changes, batch.endpoint_changes);
         self.listed.get_or_insert_with(Instant::now);
         let plans = self.plans.get_or_insert_default();
-        for (owner, plan) in batch.changes {
-            for loaded in self.active.iter_mut().chain(&mut self.next) {
-                loaded.apply(&owner, plan.clone(), &self.feed);
-            }
-            self.serve.apply(&owner, plan.as_deref());
-            self.announcer.apply(&owner, plan.as_deref());
+        for (owner, plan) in &batch.changes {
             let old = match plan {
-                Some(plan) => plans.insert(owner, plan),
-                None => plans.remove(&owner),
+                Some(plan) => plans.insert(owner.clone(), plan.clone()),
+                None => plans.remove(owner),
             };
+            self.netfilter.apply(owner, old.as_deref(), plan.as_deref());
             self.udp_changed |= old.is_some_and(|old| old.frontends.iter().any(|f| f.protocol == Protocol::Udp));
+        }
+        // A backend must be in the nftables table before the programs can pick it.
+        self.write_table();
+        for (owner, plan) in &batch.changes {
+            for loaded in self.active.iter_mut().chain(&mut self.next) {
+                loaded.apply(owner, plan.clone(), &self.feed);
+            }
+            self.announcer.apply(owner, plan.as_deref());
         }
         self.generations().for_each(Loaded::commit);
         self.announcer.commit();
-        self.serve.synced(&batch.trigger_times);
+        self.sync_after_sweep(batch.changes, batch.trigger_times);
+    }
+
+    /// Tells the health ports and the status that a batch is in effect.
+    fn synced(&mut self, changes: &[PlanChange], trigger_times: &[SystemTime]) {
+        changes.iter().for_each(|(owner, plan)| self.serve.apply(owner, plan.as_deref()));
+        self.serve.synced(trigger_times);
         self.report.synced(Timestamp::now());
     }
 
@@ -263,6 +279,8 @@ impl Agent {
         }
         self.serve.set_node_port_addresses(&host.facts.node_port_addresses);
         self.generations().for_each(|loaded| loaded.set_host(&host));
+        self.netfilter.set_host(&host.facts);
+        self.steer();
         self.guard_older_connections();
         self.report.touch();
     }
@@ -293,6 +311,7 @@ impl Agent {
             self.last_refresh = Instant::now();
             self.devices.recheck();
             self.follow_host();
+            self.tidy_table();
             if self.turn.is_mine()
                 && let Ok(Some(generations)) = self.pins.try_lock_generations()
             {
@@ -300,6 +319,8 @@ impl Agent {
             }
         }
         if self.turn.is_mine() {
+            self.repair_table();
+            notices.extend(self.netfilter.take_notices());
             notices.extend(self.active.iter_mut().flat_map(|active| active.datapath.tick()));
             self.serve.set_absent(self.active.iter().flat_map(|active| active.datapath.absent()).cloned().collect());
             if self.last_audit.elapsed() >= self.settings.sync_period {
@@ -326,10 +347,12 @@ impl Agent {
         self.devices.verify(&mut active.datapath);
         let sockets = self.devices.hook_sockets(active).err().map(|error| format!("{error:#}"));
         self.report.warn("socket hooks", sockets);
+        self.netfilter.look_again();
         self.udp_changed = true;
         self.report.synced(Timestamp::now());
     }
 
+    /// Only a socket that `connect` had to pin to a backend can be stale. Any other moves.
     fn abort_stale_sockets(&mut self) {
         let Some(active) = self.active.as_mut().filter(|active| self.udp_changed && active.cgroup.is_some()) else {
             return;
@@ -347,7 +370,7 @@ impl Agent {
     }
 }
 
-async fn readable(watcher: &AsyncFd<Watcher>) {
+async fn readable(watcher: &AsyncFd<impl AsRawFd>) {
     match watcher.ready(WATCHER_EVENTS).await {
         // The caller reads until the socket is empty.
         Ok(mut guard) => guard.clear_ready(),

@@ -17,7 +17,11 @@ use prometheus_client::{
 use tracing::{info, warn};
 
 use super::Agent;
-use crate::{host::Role, serve::Serve, status::AgentStatus};
+use crate::{
+    host::Role,
+    serve::Serve,
+    status::{AgentStatus, Path},
+};
 
 pub(super) struct Report {
     /// The parts of the next document that are noted as they happen.
@@ -92,6 +96,7 @@ impl Agent {
             cgroup: active.and_then(|active| Some(active.cgroup.as_ref()?.path.display().to_string())),
             devices: self.devices.status(),
             announcements: self.announcer.status(),
+            netfilter: self.netfilter_status(),
             netlink_overruns: self.watcher.get_ref().overruns(),
             warnings: self.report.warnings.values().cloned().collect(),
             ..self.report.draft.clone()
@@ -126,7 +131,24 @@ impl Collector for Published {
                 ConstGauge::new(count as i64).encode(devices.encode_family(&labels)?)?;
             }
         }
+        let netfilter = &status.netfilter;
+        let help = "1 for the path that new connections from outside take: direct or netfilter.";
+        let mut paths = encoder.encode_descriptor("fairlead_path", help, None, MetricType::Gauge)?;
+        for path in [Path::Direct, Path::Netfilter] {
+            let labels = [("path", path.to_string())];
+            ConstGauge::new(i64::from(netfilter.path == path)).encode(paths.encode_family(&labels)?)?;
+        }
         for (name, help, value) in [
+            (
+                "fairlead_netfilter_objections",
+                "Rules, policies and routes that could object to a connection, as `fairlead status` lists them.",
+                netfilter.objections.len(),
+            ),
+            (
+                "fairlead_netfilter_table_failing",
+                "1 while Fairlead's nftables table cannot be written.",
+                netfilter.problem.is_some().into(),
+            ),
             ("fairlead_refused_services", "Services whose latest plan did not fit the tables.", status.refused),
             ("fairlead_warnings", "Warnings that `fairlead status` shows.", status.warnings.len()),
         ] {
@@ -135,6 +157,12 @@ impl Collector for Published {
         for (name, help, value) in [
             ("fairlead_netlink_overruns", "Times that the host had to be listed again.", status.netlink_overruns),
             ("fairlead_aborted_sockets", "The host's UDP sockets aborted with their backend.", status.aborted_sockets),
+            ("fairlead_netfilter_repairs", "Times that Fairlead's nftables table was repaired.", netfilter.repairs),
+            (
+                "fairlead_netfilter_stale_entries",
+                "Conntrack entries deleted because they pinned a flow to a backend that had gone, or to none.",
+                netfilter.stale_entries,
+            ),
         ] {
             ConstCounter::new(value).encode(encoder.encode_descriptor(name, help, None, MetricType::Counter)?)?;
         }

@@ -1,6 +1,6 @@
 //! Moving the hooks to a fresh generation, and giving them up to a newer agent.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use tracing::{info, warn};
@@ -54,7 +54,8 @@ impl Agent {
         let Some(next) = self.next.as_ref().filter(|_| !self.gave_way) else { return Ok(()) };
         let filled = self.plans.is_some();
         if !self.turn.is_mine() {
-            if self.listed.is_some_and(|at| self.announcer.prepared() || at.elapsed() > ANNOUNCER_PATIENCE) {
+            let prepared = |at: Instant| self.announcer.prepared() || at.elapsed() > ANNOUNCER_PATIENCE;
+            if self.listed.is_some_and(prepared) && self.netfilter.has_surveyed() {
                 self.turn.ask()?;
             }
             if !self.turn.try_take()? {
@@ -64,14 +65,15 @@ impl Agent {
             self.devices.adopt(self.pins.current().as_deref());
             if !filled {
                 // The plan in the kernel is still the last agent's, and as old as that one said.
-                let earlier = AgentStatus::read(&self.pins).ok().flatten().and_then(|status| status.last_sync);
-                earlier.into_iter().for_each(|at| self.report.synced(at));
+                let earlier = AgentStatus::read(&self.pins).ok().flatten().unwrap_or_default();
+                earlier.last_sync.into_iter().for_each(|at| self.report.synced(at));
+                self.netfilter.inherit(earlier.netfilter);
                 self.follow_host();
                 self.publish_status();
                 return Ok(());
             }
         }
-        if !filled {
+        if !filled || !self.netfilter.has_surveyed() {
             return Ok(());
         }
         let Some(generations) = self.pins.try_lock_generations()? else { return Ok(()) };
@@ -84,8 +86,11 @@ impl Agent {
     }
 
     fn switch(&mut self, generations: Lock) -> Result<()> {
-        let Some(mut next) = self.next.take() else { return Ok(()) };
         let host = self.node.survey(self.watcher.get_ref().view(), &self.settings, &mut self.report);
+        self.netfilter.set_host(&host.facts);
+        // No packet may meet the generation before it knows who goes through netfilter.
+        self.steer();
+        let Some(mut next) = self.next.take() else { return Ok(()) };
         next.set_host(&host);
         next.generation.mark_used()?;
         self.devices.describe(&host.devices, &mut next.datapath);
@@ -97,6 +102,7 @@ impl Agent {
 
         info!(generation = next.generation.number(), services = self.plans.as_ref().map_or(0, |p| p.len()), "serving");
         self.active = Some(next);
+        self.steer();
         self.announcer.activate();
         self.udp_changed = true;
         self.serve.set_node_port_addresses(&host.facts.node_port_addresses);
@@ -129,6 +135,7 @@ impl Agent {
     pub(super) fn is_replaced(&mut self) -> Result<bool> {
         if self.turn.is_mine() && self.turn.has_successor() && !self.is_moving_flows() {
             info!("a newer agent is ready, and gets the hooks");
+            self.netfilter.let_go();
             self.turn.give_way();
             self.gave_way = true;
         }

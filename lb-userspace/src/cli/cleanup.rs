@@ -9,6 +9,7 @@ use crate::{
     config::DEFAULT_PIN_DIR,
     dataplane::{attach::Hooks, pins::PinDir, preflight},
     host::Watcher,
+    netfilter,
 };
 
 #[derive(clap::Args)]
@@ -25,7 +26,9 @@ impl Args {
     pub fn run(self) -> Result<ExitCode> {
         preflight::privileges("remove the datapath")?;
         let path = self.pin_dir.display();
-        match PinDir::find(&self.pin_dir)? {
+        let pins = PinDir::find(&self.pin_dir)?;
+        let is_ours = pins.as_ref().map_or(Ok(true), |pins| preflight::is_foreign(pins).map(|foreign| !foreign))?;
+        match pins {
             Some(pins) => println!("Removed {} hooks, and the datapath in {path}.", remove(pins)?),
             None => println!("No datapath is pinned in {path}."),
         }
@@ -43,6 +46,10 @@ impl Args {
             } else {
                 eprintln!("warning: {place} has a Fairlead program from another --pin-dir; --orphans removes it");
             }
+        }
+        // The table goes last, and stays for as long as any program may tag packets for it.
+        if (self.orphans || (is_ours && strangers.is_empty())) && netfilter::cleanup()? {
+            println!("Removed the nftables table `inet fairlead`.");
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -104,6 +104,9 @@ impl fmt::Display for Shown {
             writeln!(f)?;
             announcements.lines().try_for_each(|line| writeln!(f, "{}", printable(line)))?;
         }
+        for note in &self.status.netfilter.notes {
+            write!(f, "\nnote: {}\n", printable(note))?;
+        }
         for warning in &self.status.warnings {
             write!(f, "\nwarning: {}\n", printable(warning))?;
         }
@@ -146,10 +149,11 @@ impl Shown {
             ("SNAT ports", status.snat_ports.join(", ")),
             ("Socket hooks", sockets),
             ("Pod devices", pods.to_string()),
+            ("Netfilter", status.netfilter.summary()),
         ] {
             writeln!(f, "{label:<14}{}", printable(&value))?;
         }
-        Ok(())
+        status.netfilter.objections.iter().try_for_each(|objection| writeln!(f, "{:<14}- {}", "", printable(objection)))
     }
 
     fn tables(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

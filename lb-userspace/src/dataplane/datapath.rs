@@ -206,17 +206,14 @@ impl Datapath {
     }
 
     /// For new flows. Each open one keeps its path.
-    #[allow(dead_code)]
     pub(crate) fn set_steering(&mut self, steering: Steering) {
         self.policy.set_steering(steering);
     }
 
-    #[allow(dead_code)]
     pub(crate) fn set_masquerade_all(&mut self, on: bool) {
         self.policy.set_masquerade_all(on);
     }
 
-    #[allow(dead_code)]
     pub(crate) fn tags(&self) -> Result<Tags> {
         Tags::open(&self.maps)
     }

@@ -29,7 +29,6 @@ pub use self::{
     reader::{PlanView, Reader},
     tables::{Refusal, encode::read_text, stage::KINDS},
 };
-#[allow(unused_imports)]
 pub(crate) use self::{
     policy::{Routing, Steering, Tags},
     state::Migration,

@@ -132,7 +132,6 @@ fn source_key((index, subnet): (u32, IpNet)) -> Key<Plain<OnLink>> {
 /// Each backend's two tags: for DNAT alone, and for DNAT and masquerade. All generations share them.
 pub(crate) struct Tags(PlainTrie<Endpoint, policy::Tags>);
 
-#[allow(dead_code)]
 impl Tags {
     pub(super) fn open(maps: &Maps) -> Result<Self> {
         pinned::BACKEND_TAGS.open(maps).map(Self)

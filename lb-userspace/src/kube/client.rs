@@ -28,6 +28,8 @@ impl ApiThread {
         let runtime = Builder::new_multi_thread()
             .worker_threads(1)
             .thread_name(API_THREAD_NAME)
+            // This holds for one thread, and does nothing in a process without the privilege.
+            .on_thread_start(|| _ = nix::unistd::setfsgid(crate::model::API_GROUP.into()))
             .enable_all()
             .build()
             .context("cannot start the thread that talks to the API server")?;

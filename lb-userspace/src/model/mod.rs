@@ -16,3 +16,7 @@ pub use protocol::Protocol;
 pub(crate) use spelling::nearest;
 pub(crate) use text::is_name;
 pub use text::{is_dns_name, is_label_key, parse_cidr, parse_duration, parse_ip};
+
+/// The group that owns the sockets by which an agent reaches the API server. Fairlead's nftables table leaves their
+/// packets alone, so that a table which is out of date cannot cut off the agent that would mend it.
+pub(crate) const API_GROUP: u32 = 0xfa_1ead;

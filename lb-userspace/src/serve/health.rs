@@ -17,6 +17,8 @@ const LEAST_SILENCE: Duration = Duration::from_secs(60);
 pub(super) struct Health {
     pub ready: bool,
     pub node_leaving: bool,
+    /// Why the node refuses new connections, if it does. A restart would not help.
+    pub problem: Option<String>,
     /// How long a change may wait.
     pub patience: Duration,
     waiting_since: Option<Instant>,
@@ -53,7 +55,8 @@ impl Health {
 
     /// The verdict and body of `/healthz`, which minds the Node, or of `/livez`.
     pub fn report(&self, mind_node: bool) -> (bool, String) {
-        let (healthy, now) = (self.healthy(), Timestamp::now());
+        let problem = self.problem.as_ref().filter(|_| mind_node);
+        let (healthy, now) = (self.healthy() && problem.is_none(), Timestamp::now());
         let ok = healthy && !(mind_node && self.node_leaving);
         let family = json!({"lastUpdated": self.last_synced, "healthy": healthy});
         let mut body = json!({
@@ -64,6 +67,9 @@ impl Health {
         });
         if mind_node {
             body["nodeEligible"] = json!(!self.node_leaving);
+        }
+        if let Some(problem) = problem {
+            body["problem"] = json!(problem);
         }
         (ok, body.to_string())
     }

@@ -68,7 +68,7 @@ fn service_health(owner: &Owner, local: IpAddr, shared: &Shared) -> Response {
     let state = shared.state();
     let check = state.checks.get(owner).filter(|_| !state.absent.contains(owner));
     let endpoints = check.and_then(|check| health::local_endpoints(check, local)).unwrap_or(0);
-    let healthy = state.health.healthy();
+    let healthy = state.health.healthy() && state.health.problem.is_none();
     let mut response =
         respond(status(healthy && endpoints > 0), JSON, health::service_report(owner, endpoints, healthy));
     response.headers_mut().insert("x-load-balancing-endpoint-weight", endpoints.into());

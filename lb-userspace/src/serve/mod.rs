@@ -150,6 +150,11 @@ impl Serve {
         self.shared.state().health.node_leaving = !eligible;
     }
 
+    /// Why the node refuses new connections, which fails `/healthz` and every Service's health check.
+    pub(crate) fn set_problem(&self, problem: Option<String>) {
+        self.shared.state().health.problem = problem;
+    }
+
     /// A batch of changes has arrived.
     pub fn queued(&self) {
         self.shared.state().health.queued();

@@ -2,6 +2,8 @@
 
 mod agent;
 mod announcements;
+mod netfilter;
 
 pub use agent::{AgentStatus, DeviceStatus};
 pub use announcements::{AddressStatus, Announcements, Member};
+pub use netfilter::{NetfilterStatus, Path, TableState};

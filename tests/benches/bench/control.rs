@@ -26,6 +26,8 @@ use crate::{
 
 /// Longer than kube-proxy's least time between syncs, so that no sample waits for that.
 const KUBE_PROXY_REST: Duration = Duration::from_millis(1500);
+/// Longer than a backend stays in the nftables table once it has left the plan, so that each sample adds one.
+const RETIREMENT: Duration = Duration::from_millis(2500);
 const GIVE_UP: Duration = Duration::from_secs(900);
 /// The Services that traffic is sent to: the first has one backend, which the samples swap.
 const PROBED: u32 = 0;
@@ -194,6 +196,21 @@ fn map_memory(node: &Node) -> f64 {
     fs::read_dir(maps.folder()).expect("the pinned maps").flatten().map(size).sum::<f64>() / f64::from(1 << 20)
 }
 
+/// Updates while the client goes through netfilter, so that each new backend has to be in the nftables table first.
+fn through_netfilter(site: &mut Site, report: &mut Report, label: &str) {
+    let node = site.node;
+    let (agent, start) = site.cold_start(|| node.spawn_agent(node.agent_command(&["--netfilter=always"])));
+    site.writes.clear();
+    let updates = site.updates(11, RETIREMENT);
+    let lags: Vec<_> = updates.iter().zip(&site.writes).map(|(whole, write)| whole - write).collect();
+    let measure = |what| format!("{label} Services × 10 through netfilter, {what}");
+    report.add("", measure("slice written to traffic"), "ms", &updates).beside("the API server's answer", &site.writes);
+    report.add("", measure("the API server's answer to traffic"), "ms", &lags).target(Target::Under(10.0));
+    report.add("", measure("cold start"), "s", &[start]);
+    agent.stop();
+    assert!(node.cli(&["cleanup"]).status.success(), "cleanup failed");
+}
+
 fn compare(options: &Options, report: &mut Report, lab: &Lab, first_node: usize, (services, label): (u32, &str)) {
     let mut site = Site::new(lab, first_node);
     let (node, mut ours) =
@@ -210,6 +227,7 @@ fn compare(options: &Options, report: &mut Report, lab: &Lab, first_node: usize,
         agent.stop();
         assert!(node.cli(&["cleanup"]).status.success(), "cleanup failed");
     }
+    through_netfilter(&mut site, report, label);
     let modes = options.kube_proxy_modes.iter().zip(first_node + 1..);
     let theirs: Vec<_> = modes.map(|(mode, node)| kube_proxy(Site::new(lab, node), mode, options.pick(3, 5))).collect();
 

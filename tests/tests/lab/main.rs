@@ -15,6 +15,7 @@ mod layouts;
 mod lifecycle;
 mod manifests;
 mod migration;
+mod netfilter;
 mod old_kernel;
 mod packets;
 mod restart;

@@ -11,16 +11,15 @@ mod list;
 mod modules;
 mod nftables;
 mod routing;
-#[allow(dead_code, reason = "for the agent")]
 mod watcher;
 mod xtables;
 
 use std::io;
 
-#[allow(unused_imports, reason = "for the agent")]
 pub(crate) use self::{
     firewall::Table,
     list::{Objection, Objections},
+    modules::has_nftables,
     watcher::Watcher,
 };
 

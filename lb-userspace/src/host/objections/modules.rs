@@ -11,7 +11,7 @@ fn offers(protocol: isize) -> io::Result<bool> {
 }
 
 /// Where nfnetlink is built in, nothing shows whether nftables is too, and it is taken to be.
-pub(super) fn has_nftables() -> io::Result<bool> {
+pub(crate) fn has_nftables() -> io::Result<bool> {
     let modules = fs::read_to_string("/proc/modules").unwrap_or_default();
     let loaded = |name| modules.lines().any(|module| module.split(' ').next() == Some(name));
     Ok(loaded("nf_tables") || (!loaded("nfnetlink") && offers(NETLINK_NETFILTER)?))

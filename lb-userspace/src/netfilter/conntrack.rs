@@ -1,0 +1,203 @@
+//! Conntrack's entries for frontends: deleting those that pin a flow to the wrong place, and counting the table's own.
+//!
+//! Each function here walks all of conntrack, so the agent calls them from a thread of their own.
+
+use std::{
+    collections::BTreeSet,
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
+
+use netlink_packet_core::{DefaultNla, Emitable, NLA_F_NESTED, Nla, ParseableParametrized};
+use netlink_packet_netfilter::{
+    NetfilterHeader, NetfilterMessage,
+    conntrack::{
+        ConntrackAttribute, ConntrackMessage, ConntrackMessageType, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple,
+        Status, Tuple,
+    },
+};
+use netlink_sys::protocols::NETLINK_NETFILTER;
+use rustc_hash::FxHashMap;
+
+use super::{
+    rules::OURS,
+    sets::{FAMILIES, FrontendKey, Transport},
+};
+use crate::{
+    model::Family,
+    sys::netlink::{self, NETFILTER_HEADER, Netlink, find},
+};
+
+// Attributes, from `linux/netfilter/nfnetlink_conntrack.h`.
+const ORIGINAL_TUPLE: u16 = 1;
+const ID: u16 = 12;
+const ZONE: u16 = 18;
+const LABELS: u16 = 22;
+const FILTER: u16 = 25;
+
+/// What to make of a frontend's entry that has no DNAT. Conntrack never asks the table about that flow again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Untranslated {
+    /// The programs translate the host's packets after conntrack has seen them.
+    Sound,
+    /// One that has had an answer may be such a flow, from before the table took over.
+    StaleIfUnanswered,
+    Stale,
+}
+
+/// A search for stale entries.
+#[derive(Debug, Default)]
+pub(crate) struct Sweep {
+    /// The frontends to look at, each with its serving backends, sorted. `None` for one that has gone.
+    pub(super) frontends: FxHashMap<FrontendKey, Option<(Arc<[SocketAddr]>, Untranslated)>>,
+    pub(super) node_port_addresses: Vec<IpAddr>,
+    /// Any frontend that is not listed has gone.
+    pub(super) complete: bool,
+}
+
+impl Sweep {
+    /// Takes in a later one, so that one walk does for both.
+    pub fn merge(&mut self, later: Self) {
+        if later.complete {
+            self.frontends.retain(|key, _| later.frontends.contains_key(key));
+        }
+        for (key, mut now) in later.frontends {
+            if let (Some((_, now)), Some(Some((_, before)))) = (&mut now, self.frontends.get(&key)) {
+                *now = (*now).max(*before);
+            }
+            self.frontends.insert(key, now);
+        }
+        self.node_port_addresses = later.node_port_addresses;
+        self.complete |= later.complete;
+    }
+
+    pub(super) fn is_stale(&self, entry: &Entry) -> bool {
+        let on_node = self.node_port_addresses.contains(&entry.to.address.ip());
+        let node_port = || self.frontends.get(&entry.to.node_port());
+        let frontend = self.frontends.get(&entry.to).or_else(|| node_port().filter(|_| on_node));
+        match (entry.to.transport, frontend, entry.backend) {
+            // A connection never moves, but a SYN that came while the table was away must be judged again.
+            (Transport::Tcp, Some(Some((_, untranslated))), None) => {
+                *untranslated != Untranslated::Sound && !entry.answered
+            }
+            (Transport::Tcp, ..) => false,
+            (Transport::Udp, Some(Some((serving, _))), Some(backend)) => serving.binary_search(&backend).is_err(),
+            (Transport::Udp, Some(Some((_, untranslated))), None) => match untranslated {
+                Untranslated::Sound => false,
+                Untranslated::StaleIfUnanswered => !entry.answered,
+                Untranslated::Stale => true,
+            },
+            (Transport::Udp, Some(None), _) => entry.ours,
+            (Transport::Udp, None, _) => entry.ours && self.complete,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Entry {
+    /// Where the client sent to.
+    pub to: FrontendKey,
+    /// Where DNAT took it, if anywhere.
+    pub backend: Option<SocketAddr>,
+    pub answered: bool,
+    pub closed: bool,
+    /// The table translated it.
+    pub ours: bool,
+    /// The attributes that name it to the kernel.
+    pub identity: Vec<ConntrackAttribute>,
+}
+
+impl Entry {
+    fn parse(reply: &[u8], transport: Transport) -> Option<Self> {
+        const TIME_WAIT: u8 = 7;
+        const CLOSE: u8 = 8;
+        let message =
+            ConntrackMessage::parse_with_param(reply.get(NETFILTER_HEADER..)?, ConntrackMessageType::New.into());
+        let ConntrackMessage::New(mut attributes) = message.ok()? else { return None };
+        let [_, to] = ends(find!(attributes, ConntrackAttribute::CtaTupleOrig)?)?;
+        let [answerer, _] = ends(find!(attributes, ConntrackAttribute::CtaTupleReply)?)?;
+        let status = *find!(attributes, ConntrackAttribute::CtaStatus)?;
+        let tcp = find!(attributes, ConntrackAttribute::CtaProtoInfo).and_then(|info| find!(info, ProtoInfo::TCP));
+        let closed = matches!(tcp.and_then(|tcp| find!(tcp, ProtoInfoTCP::State)), Some(&(TIME_WAIT | CLOSE)));
+        let labels = netlink::attribute(reply, NETFILTER_HEADER, LABELS).and_then(|bits| netlink::bytes_at(bits, 0));
+        attributes.retain(|it| matches!(it, ConntrackAttribute::CtaTupleOrig(_)) || [ID, ZONE].contains(&it.kind()));
+        Some(Self {
+            to: FrontendKey { address: to, transport },
+            backend: status.contains(Status::DstNat).then_some(answerer),
+            answered: status.contains(Status::SeenReply),
+            closed,
+            ours: labels.is_some_and(|bits| u128::from_ne_bytes(bits) & OURS != 0),
+            identity: attributes,
+        })
+    }
+}
+
+/// The source and the destination.
+fn ends(tuple: &[Tuple]) -> Option<[SocketAddr; 2]> {
+    let (addresses, ports) = (find!(tuple, Tuple::Ip)?, find!(tuple, Tuple::Proto)?);
+    Some([
+        SocketAddr::new(*find!(addresses, IPTuple::SourceAddress)?, *find!(ports, ProtoTuple::SourcePort)?),
+        SocketAddr::new(*find!(addresses, IPTuple::DestinationAddress)?, *find!(ports, ProtoTuple::DestinationPort)?),
+    ])
+}
+
+pub(crate) struct Conntrack(Netlink);
+
+impl Conntrack {
+    pub fn open() -> io::Result<Self> {
+        Netlink::open(NETLINK_NETFILTER).map(Self)
+    }
+
+    /// Deletes the stale entries, and returns how many.
+    pub fn sweep(&mut self, sweep: &Sweep) -> io::Result<usize> {
+        let mut kinds: BTreeSet<_> = sweep.frontends.keys().map(|key| (key.family(), key.transport)).collect();
+        kinds.extend(FAMILIES.into_iter().filter(|_| sweep.complete).map(|family| (family, Transport::Udp)));
+        let mut deleted = 0;
+        for (family, transport) in kinds {
+            let collect = |all: &mut Vec<_>, entry| all.extend(sweep.is_stale(&entry).then_some(entry.identity));
+            for identity in self.list(family, transport, collect)? {
+                match self.0.ask(message(family, ConntrackMessage::Delete(identity)), 0) {
+                    Ok(_) => deleted += 1,
+                    // It has ended meanwhile.
+                    Err(error) if error.raw_os_error() == Some(libc::ENOENT) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+        Ok(deleted)
+    }
+
+    /// How many connections that the table translated are still open.
+    pub fn count_open(&mut self) -> io::Result<usize> {
+        let count = |open: &mut usize, entry: Entry| *open += usize::from(entry.ours && !entry.closed);
+        let kinds = FAMILIES.into_iter().flat_map(|family| [(family, Transport::Tcp), (family, Transport::Udp)]);
+        kinds.map(|(family, transport)| self.list(family, transport, count)).sum()
+    }
+
+    /// The kernel leaves out the other protocols, which it can do only for one family at a time.
+    fn list<T: Default>(
+        &mut self,
+        family: Family,
+        transport: Transport,
+        fold: impl Fn(&mut T, Entry),
+    ) -> io::Result<T> {
+        let (original, by_protocol) = (1, 1_u32 << 3);
+        let protocol = Tuple::Proto(vec![ProtoTuple::Protocol((transport as u8).into())]);
+        let mut tuple = vec![0; protocol.buffer_len()];
+        protocol.emit(&mut tuple);
+        // `ConntrackMessage::Get` would drop the filter's flag, without which the kernel refuses it.
+        let attributes = vec![
+            DefaultNla::new(ORIGINAL_TUPLE | NLA_F_NESTED, tuple),
+            DefaultNla::new(FILTER | NLA_F_NESTED, netlink::encode(original, &by_protocol.to_ne_bytes())),
+        ];
+        let request = ConntrackMessage::Other { message_type: ConntrackMessageType::Get.into(), attributes };
+        self.0.list(message(family, request), |all, reply| {
+            Entry::parse(reply, transport).into_iter().for_each(|entry| fold(all, entry));
+        })
+    }
+}
+
+fn message(family: Family, message: ConntrackMessage) -> NetfilterMessage {
+    NetfilterMessage::new(NetfilterHeader::new(family.nfproto().into(), 0, 0), message)
+}
