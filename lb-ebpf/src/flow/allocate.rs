@@ -66,7 +66,9 @@ pub struct Allocator {
 }
 
 global! {
-    fn allocate_scan(first: Handle, now: u64, best: &mut Stalest) -> () {
+    /// Looks through one run of records, and returns whether the search can end with the stalest so far.
+    fn allocate_scan(first: Handle, run: u32, now: u64, allocator: &mut Allocator) -> bool {
+        let best = &mut allocator.stalest;
         for step in 0..RUN {
             let handle = first.after(step);
             let Some(record) = handle.record() else { break };
@@ -79,6 +81,7 @@ global! {
                 }
             }
         }
+        is_good_enough(run, now, allocator)
     }
 }
 
@@ -114,8 +117,7 @@ global! {
                 let random = Hash(u64::from(kernel::random()) << 32);
                 allocator.hand = random.below(records + RUN - 1).saturating_sub(RUN - 1).min(records - RUN);
             }
-            allocate_scan(table.handle(Place::new(allocator.hand, 0)), arrival.now, &mut allocator.stalest);
-            if !is_good_enough(run, arrival.now, allocator) {
+            if !allocate_scan(table.handle(Place::new(allocator.hand, 0)), run, arrival.now, allocator) {
                 continue;
             }
             // The fast path has not looked for this packet's flow, and there may be one.
@@ -137,7 +139,6 @@ global! {
     }
 }
 
-/// Whether the search can end with the stalest record so far.
 #[inline(always)]
 fn is_good_enough(run: u32, now: u64, allocator: &mut Allocator) -> bool {
     let staleness = allocator.stalest.staleness;
