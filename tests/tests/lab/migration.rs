@@ -7,7 +7,7 @@ use std::{
 
 use lb_tests::{Client, Family, Host, Lab, Node, Outcome, Protocol, tool, wait_until};
 
-/// Whether a new connection to `to` is translated by netfilter, and so by kube-proxy's rules.
+/// Whether a new connection to `to` is translated by netfilter, and not because Fairlead sent it there.
 fn goes_through_kube_proxy(node: &Node, from: &Host, to: SocketAddr) -> bool {
     // A port of its own, so that no other connection's entry matches.
     static NEXT_PORT: AtomicU16 = AtomicU16::new(20_000);
@@ -15,9 +15,9 @@ fn goes_through_kube_proxy(node: &Node, from: &Host, to: SocketAddr) -> bool {
     let client = from.dial(to).source_port(port).open(Protocol::Tcp);
     client.ask();
     let family = Family::of(to.ip()).to_string().to_lowercase();
-    !node
-        .exec(&format!("conntrack -L -f {family} -p tcp --orig-dst {} --orig-port-src {port} --dst-nat", to.ip()))
-        .is_empty()
+    let entry = format!("conntrack -L -f {family} -p tcp --orig-dst {} --orig-port-src {port} --dst-nat", to.ip());
+    let is_fairleads = || node.cli(&["flows", "--tcp", "--from", &client.local_addr().to_string()]).status.success();
+    !node.exec(&entry).is_empty() && !is_fairleads()
 }
 
 fn there_and_back(mode: &str) {
@@ -102,7 +102,8 @@ fn snat_keeps_clear_of_the_ports_that_kube_proxy_masqueraded_to() {
         let spare = if seen_as.port() == 1024 { 1025 } else { 1024 };
         let ports = format!("--snat-ports={0}-{0},{spare}-{spare}", seen_as.port());
         // Masquerading may have drawn a port of the usual NodePort range.
-        let agent = node.start_agent(&[&ports, "--nodeport-range=600-1000"]);
+        // kube-proxy's rules would have netfilter choose the port, in place of SNAT.
+        let agent = node.start_agent(&[&ports, "--nodeport-range=600-1000", "--netfilter=never"]);
         let new = lab.client().tcp(web.vip(family));
         assert_eq!(new.ask().peer, SocketAddr::new(seen_as.ip(), spare));
         assert_eq!(lab.client().probe(Protocol::Tcp, web.vip(family)), Outcome::Silent, "no port is left");

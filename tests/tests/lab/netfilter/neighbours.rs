@@ -1,6 +1,6 @@
 //! The table beside others that translate: kube-proxy's, and a cache that holds a ClusterIP.
 
-use lb_tests::{Family::*, Protocol::*, *};
+use lb_tests::{Protocol::*, *};
 
 use super::{FIREWALL, Site, listing, path_of};
 
