@@ -138,6 +138,9 @@ impl Tags {
     }
 }
 
+/// The priority that the table gives the first packet of the agent's own connections, which nothing may balance.
+pub const AGENT_PRIORITY: u32 = 0xfb00_0000;
+
 /// A next hop on a device. The table of SNAT sources holds prefixes of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]

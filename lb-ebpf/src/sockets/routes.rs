@@ -5,7 +5,7 @@ use lb_common::{
     internal::{
         flags::{AddressFlags, FrontendFlags},
         lookup::{FrontendId, Lookup},
-        policy::{PolicyFlags, node_port_stand_in},
+        policy::{AGENT_PRIORITY, PolicyFlags, node_port_stand_in},
         protocol::Algorithm,
     },
     memory::{SocketKey, SocketRoute},
@@ -65,7 +65,7 @@ fn exempt(cookie: u64) {
 
 #[inline(always)]
 pub fn is_exempt(skb: Skb) -> bool {
-    maps::EXEMPT_SOCKETS.get_ptr(skb.socket_cookie()).is_some()
+    skb.priority() == AGENT_PRIORITY || maps::EXEMPT_SOCKETS.get_ptr(skb.socket_cookie()).is_some()
 }
 
 /// Leaves a connected datagram socket of the host's to be balanced by its packets, so that it can move. False if it

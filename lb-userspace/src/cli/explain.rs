@@ -71,6 +71,8 @@ struct Report<'a> {
     rewrite: Option<Rewrite>,
     node: Option<IpAddr>,
     leaves_by: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cause: Option<&'a str>,
     notes: &'a [String],
 }
 
@@ -110,6 +112,7 @@ impl<'a> Report<'a> {
             rewrite: answer.rewrite,
             node: answer.node,
             leaves_by: answer.leaves_by.as_deref(),
+            cause: answer.cause.as_deref(),
             notes: &answer.notes,
         }
     }
@@ -147,6 +150,7 @@ impl<'a> Report<'a> {
             say("Rewrite", &format!("{source} -> {destination}"))?;
         }
         say("Verdict", &self.verdict(reason))?;
+        self.cause.iter().try_for_each(|cause| say("Cause", cause))?;
         self.notes.iter().try_for_each(|note| say("Note", note))
     }
 
@@ -167,6 +171,7 @@ impl<'a> Report<'a> {
                 format!("forwarded (dsr): tunnelled{by} to the Node {node}, which answers directly")
             }
             (_, _, Some("socket"), _) => "forwarded (socket): the socket is pointed at the backend".into(),
+            (_, _, Some("host"), _) => "forwarded (host): translated as it leaves, after the node's rules".into(),
             (_, _, Some("dnat"), _) => "forwarded (dnat): through the stack, where NetworkPolicy applies".into(),
             (_, _, Some("netfilter"), _) => {
                 "forwarded (netfilter): through the node's own rules, which may still refuse it".into()

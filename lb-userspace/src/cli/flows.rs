@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::{
-    print::{columns, print, span},
+    print::{columns, print, printable, span},
     reading::{Name, Pattern, Reading, found},
 };
 use crate::{
@@ -15,6 +15,7 @@ use crate::{
         flows::{Flow, Flows},
     },
     plan::Protocol,
+    status::AgentStatus,
 };
 
 #[derive(clap::Args)]
@@ -52,20 +53,26 @@ pub struct Args {
 #[derive(Serialize)]
 struct Report {
     flows: Vec<Flow>,
+    /// Why those that go through netfilter do.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cause: Option<String>,
 }
 
 impl Args {
     pub fn run(self) -> Result<ExitCode> {
-        let reader = inspect::serving(&self.reading.pins()?)?;
+        let pins = self.reading.pins()?;
+        let reader = inspect::serving(&pins)?;
         let mut flows: Vec<_> = Flows::open(&reader)?.all().filter(|flow| self.admits(flow)).collect();
         flows.sort_unstable_by(|a, b| (&a.service, a.frontend, a.client).cmp(&(&b.service, b.frontend, b.client)));
-        let report = Report { flows };
+        let status = if flows.iter().any(|flow| flow.path == "netfilter") { AgentStatus::read(&pins)? } else { None };
+        let report = Report { flows, cause: status.map(|status| status.netfilter.cause()) };
         print(self.reading.output, &report, |out| {
             if report.flows.is_empty() {
                 return writeln!(out, "{}", if self.is_filtered() { "No flow matches." } else { "No flows." });
             }
             let header = ["SERVICE", "PROTO", "CLIENT", "FRONTEND", "BACKEND", "PATH", "STATE", "AGE", "EXPIRES"];
-            columns(out, header, report.flows.iter().map(line))
+            columns(out, header, report.flows.iter().map(line))?;
+            report.cause.iter().try_for_each(|cause| writeln!(out, "\nThrough netfilter because: {}", printable(cause)))
         })?;
         Ok(found(self.is_filtered(), !report.flows.is_empty()))
     }

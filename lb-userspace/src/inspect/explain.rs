@@ -31,7 +31,7 @@ use crate::{
         preflight,
     },
     plan::{Action, Choice, Protocol},
-    status::{AddressStatus, AgentStatus},
+    status::{AddressStatus, AgentStatus, Path as Steered},
 };
 
 pub struct Question {
@@ -101,6 +101,8 @@ pub struct Explanation {
     pub node: Option<IpAddr>,
     /// The device that the packet is redirected to.
     pub leaves_by: Option<String>,
+    /// Why the path is through netfilter.
+    pub cause: Option<String>,
     pub notes: Vec<String>,
 }
 
@@ -163,11 +165,18 @@ pub fn explain(pins: &PinDir, question: &Question) -> Result<Explanation> {
         rewrite: None,
         node: None,
         leaves_by: None,
+        cause: None,
         notes: Vec::new(),
     };
     let mut inquiry = Inquiry { reader: &reader, finder, flows, decoder, transport, tuple, record, answer };
+    let status = AgentStatus::read(pins)?;
+    let netfilter = status.as_ref().map(|status| status.netfilter.clone()).unwrap_or_default();
     match Arrival::find(&reader, from, question.device.as_deref())? {
-        Arrival::Host => inquiry.as_socket(!preflight::hooks(Hooks::open(pins))?.socket_hooks().is_empty())?,
+        Arrival::Host => {
+            let by_packets = if netfilter.path == Steered::Netfilter { Path::NETFILTER } else { Path::HOST };
+            let has_socket_hooks = !preflight::hooks(Hooks::open(pins))?.socket_hooks().is_empty();
+            inquiry.as_host(if has_socket_hooks { HostPath::Sockets } else { HostPath::Packets(by_packets) })?;
+        }
         Arrival::Device { name, hooked: Some((index, device)) } => {
             inquiry.answer.device = Some(name);
             inquiry.as_packet(index, device)?;
@@ -178,8 +187,18 @@ pub fn explain(pins: &PinDir, question: &Question) -> Result<Explanation> {
         }
     }
     inquiry.note_near_misses();
-    inquiry.note_announcement(pins)?;
+    if let Some(status) = status {
+        inquiry.note_announcement(pins, status);
+    }
+    inquiry.answer.cause = (inquiry.answer.path == Some(Path::NETFILTER.name())).then(|| netfilter.cause());
     Ok(inquiry.answer)
+}
+
+/// What balances the node's own connections.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum HostPath {
+    Sockets,
+    Packets(Path),
 }
 
 struct Inquiry<'a> {
@@ -199,8 +218,7 @@ impl Inquiry<'_> {
     }
 
     /// Whether an outside client's packets to an allocated address would come to this node at all.
-    fn note_announcement(&mut self, pins: &PinDir) -> Result<()> {
-        let Some(AgentStatus { mut announcements, .. }) = AgentStatus::read(pins)? else { return Ok(()) };
+    fn note_announcement(&mut self, pins: &PinDir, AgentStatus { mut announcements, .. }: AgentStatus) {
         if !pins.has_agent() {
             announcements.forget_agent();
         }
@@ -208,7 +226,6 @@ impl Inquiry<'_> {
         if let Some(status) = announcements.addresses.iter().find(asked) {
             self.note(format!("{status}."));
         }
-        Ok(())
     }
 
     fn as_packet(&mut self, index: u32, device: Device) -> Result<()> {
@@ -230,7 +247,8 @@ impl Inquiry<'_> {
         } else if trace.path != 0 {
             (answer.verdict, answer.path) = (Verdict::Forward, Some(path.name()));
             answer.backend = Some(trace.backend.into());
-            answer.leaves_by = (trace.ifindex != 0 && path != Path::DNAT).then(|| device_name(trace.ifindex));
+            answer.leaves_by = (trace.ifindex != 0 && path != Path::DNAT && path != Path::NETFILTER)
+                .then(|| device_name(trace.ifindex));
             if path == Path::DSR {
                 answer.node = Some(trace.to.src.into());
             } else {
@@ -318,13 +336,25 @@ impl Inquiry<'_> {
         Ok(())
     }
 
-    /// The kernel has no test run for socket hooks, so this follows them through the tables.
-    fn as_socket(&mut self, hooked: bool) -> Result<()> {
-        if !hooked {
-            self.note("No socket hook is attached, so the node's own sockets reach no Service; see socketLB.");
+    /// The kernel has no test run for socket hooks, nor for netfilter, so this follows the host through the tables.
+    fn as_host(&mut self, path: HostPath) -> Result<()> {
+        if let Some((flow, false)) = self.flows.find(&self.tuple).filter(|(flow, _)| flow.state != "closed")
+            && flow.path != Path::FOREIGN.name()
+        {
+            self.answer.verdict = Verdict::Forward;
+            self.by_flow(flow, false);
             return Ok(());
         }
-        self.note("The socket hooks cannot be test-run, so this answer is read from their tables.");
+        self.note(match path {
+            HostPath::Sockets => "The socket hooks cannot be test-run, so this answer is read from their tables.",
+            HostPath::Packets(_) => {
+                "No socket hook is attached, so the node's packets are balanced as they leave. This answer is read \
+                 from the tables."
+            }
+        });
+        if path == HostPath::Sockets && self.transport.is_connectionless() && self.record.is_some() {
+            self.note("A connected socket gets one of the same candidates by its packets instead, and has a flow.");
+        }
         let Some(record) = self.record else {
             if self.finder.refuses_other_ports(self.answer.to.ip()) {
                 self.answer.stop(Reason::UndefinedPort);
@@ -349,7 +379,11 @@ impl Inquiry<'_> {
                     (None, Some(backend)) => (Some(backend), Pick::OnlyCandidate),
                     (None, None) => (None, Pick::Random),
                 };
-                (self.answer.verdict, self.answer.path) = (Verdict::Forward, Some("socket"));
+                let name = match path {
+                    HostPath::Sockets => "socket",
+                    HostPath::Packets(path) => path.name(),
+                };
+                (self.answer.verdict, self.answer.path) = (Verdict::Forward, Some(name));
                 (self.answer.backend, self.answer.pick) = (backend, Some(pick));
             }
         }

@@ -33,6 +33,10 @@ pub(super) fn meta_into(key: MetaKey, into: Word) -> Expressions {
     Expressions::Meta(vec![Meta::Key(key), Meta::DestinationRegister(into.register())])
 }
 
+pub(super) fn set_meta(key: MetaKey) -> Expressions {
+    Expressions::Meta(vec![Meta::Key(key), Meta::SourceRegister(FIRST.register())])
+}
+
 pub(super) fn destination_address(family: Family) -> Expressions {
     payload(libc::NFT_PAYLOAD_NETWORK_HEADER, family.either(16, 24), 4 * family.words(), FIRST)
 }

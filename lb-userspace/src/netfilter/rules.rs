@@ -6,12 +6,13 @@ use super::{
     backends::Tag,
     expression::{
         Word, add_labels, conntrack, constant, destination_address, destination_port, differs, dnat, equals, look_up,
-        mask, masquerade, meta, meta_into, random, verdict,
+        mask, masquerade, meta, meta_into, random, set_meta, verdict,
     },
     sets::{FAMILIES, Role, Set},
     slots::{ONLY_SLOT, SLOTS},
 };
 use crate::model::API_GROUP;
+use lb_common::internal::policy::AGENT_PRIORITY;
 
 /// The conntrack label of a connection that this table translated. Marks belong to the CNI, and forwarding overwrites
 /// the tag, so labels are what reaches postrouting.
@@ -60,8 +61,10 @@ fn prerouting() -> Vec<Rule> {
 
 /// Translates the host's packets, which no program could tag ahead of this hook. It never reads a tag.
 fn output() -> Vec<Rule> {
-    let mut rules =
-        vec![vec![meta(MetaKey::SocketGroupId), equals(&API_GROUP.to_ne_bytes()), verdict(libc::NF_ACCEPT)]];
+    let is_agent = vec![meta(MetaKey::SocketGroupId), equals(&API_GROUP.to_ne_bytes())];
+    // Under `socketLB: off` nothing else tells egress that this packet is meant to leave untranslated.
+    let bypass = vec![constant(&AGENT_PRIORITY.to_ne_bytes()), set_meta(MetaKey::Priority), verdict(libc::NF_ACCEPT)];
+    let mut rules = vec![[is_agent, bypass].concat()];
     for family in FAMILIES {
         let is_family = vec![meta(MetaKey::Nfproto), equals(&[family.nfproto()])];
         let to_node = vec![destination_address(family), look_up(Set(Role::NodeAddresses, family))];

@@ -60,6 +60,16 @@ impl fmt::Display for Path {
 }
 
 impl NetfilterStatus {
+    /// Why a connection goes through netfilter, in one line.
+    pub(crate) fn cause(&self) -> String {
+        match (self.path, self.pod_path, &self.objections[..]) {
+            (Path::Direct, ..) => "it opened while the node's connections went that way".into(),
+            (_, Path::Netfilter, _) | (_, _, []) => format!("the setting `netfilter: {}`", self.mode),
+            (_, _, [only]) => only.clone(),
+            (_, _, [first, rest @ ..]) => format!("{first} (and {} more: see `fairlead status`)", rest.len()),
+        }
+    }
+
     /// The mode and what comes of it, in one line that the objections may follow.
     pub(crate) fn summary(&self) -> String {
         let who = match (self.path, self.pod_path) {

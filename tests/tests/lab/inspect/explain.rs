@@ -176,7 +176,9 @@ fn it_tells_what_decides_the_pick() {
     });
 
     n1.restart_agent(&["--socket-lb=off"]);
-    assert_says(&text_of(n1, &host, 4), "No socket hook is attached");
+    let told = text_of(n1, &host, 0);
+    assert_says(&told, "No socket hook is attached");
+    assert_says(&told, "forwarded (host)");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::{fs, net::SocketAddr};
 
 use lb_tests::{Family::*, Protocol::*, *};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{FIREWALL, NO_FIREWALL, Site, has_table, listing, path_of, status, status_text, tag_of, wait_for_status};
 
@@ -200,4 +200,20 @@ fn a_dsr_service_hears_that_it_skips_the_rules() {
     assert_eq!((events().len(), &event["involvedObject"]["name"]), (1, &json!("remote")));
     assert!(event["message"].as_str().unwrap().contains("firewall"), "{event}");
     wait_until("a note", || status_text(n1).contains("DSR Services (1) skip this node's rules"));
+}
+
+#[test]
+fn explain_and_flows_name_the_rule_that_caused_the_path() {
+    let site = Site::firewalled(&[]);
+    let (n1, to) = (site.n1(), site.remote.vip(V4));
+    let client = site.lab.client().dial(to).open(Tcp);
+    assert_eq!(client.next_speaker(), "far");
+    let rule = status(n1)["objections"][0].as_str().expect("an objection").to_owned();
+    let (from, to) = (format!("--from={}", site.lab.client().ip(V4)), format!("--to={to}"));
+    for command in [&["explain", &from, &to][..], &["flows"]] {
+        let printed = |output| String::from_utf8(n1.cli(&[command, &["-o", output]].concat()).stdout).unwrap();
+        let (text, json) = (printed("table"), serde_json::from_str::<Value>(&printed("json")).unwrap());
+        assert!(text.contains("netfilter") && text.contains(&rule), "{text}");
+        assert_eq!(json["cause"], rule, "{json}");
+    }
 }

@@ -73,6 +73,12 @@ fn a_table_that_is_out_of_date_cannot_cut_the_agent_off_from_the_api_server() {
 
     n1.agent().kill();
     front.set_backends([&site.near]);
-    n1.start_agent(&[]);
+    n1.start_agent(&["--socket-lb=off"]);
     assert_eq!(n1.ask(Tcp, api).name, "near");
+
+    // Now there is no socket hook to know the agent by.
+    n1.agent().kill();
+    front.set_backends([&site.far]);
+    n1.start_agent(&[]);
+    assert_eq!(n1.ask(Tcp, api).name, "far");
 }
