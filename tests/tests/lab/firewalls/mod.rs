@@ -1,5 +1,6 @@
 //! The node's own rules, policies and routes: which of them object to the direct path, and that they then hold.
 
+mod shapes;
 mod survey;
 
 use lb_tests::{CLUSTER_CIDR, Node};
