@@ -8,7 +8,7 @@ use aya::{
 };
 use nix::sys::statfs::{SYSFS_MAGIC, statfs};
 
-use super::{Finding, Node, fail, ok, warn};
+use super::{Finding, Node, fail, ok};
 use crate::{
     config::SocketLb,
     dataplane::pins::mounts::{self, Cgroup},
@@ -62,7 +62,7 @@ pub fn bpffs(node: &Node<'_>) -> io::Result<Finding> {
 
 pub fn cgroup(node: &Node<'_>) -> io::Result<Finding> {
     if node.settings.socket_lb == SocketLb::Off {
-        return warn("socketLB is off, so the node's own processes cannot reach Services", "set socketLB to host");
+        return ok("not needed: socketLB is off");
     }
     match node.settings.cgroup_root.as_deref() {
         Some(path) if Cgroup::open(Some(path)).is_ok() => ok(format!("{} is a cgroup v2 folder", path.display())),

@@ -73,6 +73,18 @@ impl Netlink {
         Err(io::Error::other("the kernel's tables kept changing while they were listed"))
     }
 
+    /// As [`Self::dump`], but takes an interrupted dump as it is, for a caller that learns of changes another way.
+    pub(crate) fn dump_once<T: Default>(
+        &mut self,
+        kind: u16,
+        payload: &[u8],
+        fold: impl Fn(&mut T, &[u8]),
+    ) -> io::Result<T> {
+        let mut all = T::default();
+        self.exchange(kind, NLM_F_DUMP, payload, |reply| fold(&mut all, reply))?;
+        Ok(all)
+    }
+
     /// Returns whether the replies were consistent.
     fn exchange(&mut self, kind: u16, flags: u16, payload: &[u8], mut each: impl FnMut(&[u8])) -> io::Result<bool> {
         self.sequence = self.sequence.wrapping_add(1);

@@ -168,7 +168,9 @@ impl Effect {
 impl Base {
     /// Whether kube-proxy would show the chain a packet that is still addressed to the frontend.
     fn sees_frontend(self) -> bool {
-        self.hook == Hook::Ingress || (matches!(self.hook, Hook::Prerouting | Hook::Output) && self.priority < DSTNAT)
+        // At the same priority as NAT, a filter runs first if it was added later.
+        let is_ahead = self.priority < DSTNAT || (self.priority == DSTNAT && !self.nat);
+        self.hook == Hook::Ingress || (matches!(self.hook, Hook::Prerouting | Hook::Output) && is_ahead)
     }
 
     /// The first NAT chain to translate a packet hides it from the rest, so these never see a Service's.

@@ -172,7 +172,12 @@ fn entries<'a>(family: &Family, block: &'a [u8]) -> Option<Vec<Entry<'a>>> {
 pub(super) fn parse(family: &Family, table: &str, info: &[u8], block: &[u8]) -> Option<LegacyTable> {
     let entries = entries(family, block)?;
     let hooks = u32_at(info, NAME_LEN)?;
-    let priority = if matches!(table, "nat" | "filter" | "security") { DSTNAT } else { i32::MIN };
+    let priority = match table {
+        "nat" => DSTNAT,
+        "filter" | "security" => 0,
+        // `raw` and `mangle` come before NAT, and so may a table that is not known.
+        _ => i32::MIN,
+    };
 
     // Chains by where they start. A user's follows an entry that holds its name, and one more such ends the block.
     let mut starts = HashMap::new();

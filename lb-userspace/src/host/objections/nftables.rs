@@ -1,4 +1,7 @@
 //! nftables' tables, which include those of `iptables-nft`. A chain's rules are listed only when they are asked for.
+//!
+//! Each write to Fairlead's own table interrupts every dump, so a long one that started again might never end. None
+//! does: [`survey`] checks the generation where it matters.
 
 use std::{
     collections::{BTreeSet, HashMap, hash_map::Entry},
@@ -71,14 +74,18 @@ fn generation() -> io::Result<Option<i32>> {
 }
 
 pub(super) fn tables() -> io::Result<Vec<Box<dyn Table>>> {
-    if !modules::has_nftables()? {
+    if generation()?.is_none() {
         return Ok(Vec::new());
     }
-    let names = netlink::list_netfilter(message_type(libc::NFT_MSG_GETTABLE), parse_table)?;
-    let mut chains = HashMap::<_, Vec<_>>::new();
-    for (table, chain) in netlink::list_netfilter(message_type(libc::NFT_MSG_GETCHAIN), parse_chain)? {
-        chains.entry(table).or_default().push(chain);
-    }
+    let (mut netlink, everything) = (Netlink::open(NETLINK_NETFILTER)?, [0; NETFILTER_HEADER]);
+    let add_table = |all: &mut Vec<_>, message: &[u8]| all.extend(parse_table(message));
+    let add_chain = |all: &mut HashMap<_, Vec<_>>, message: &[u8]| {
+        if let Some((table, chain)) = parse_chain(message) {
+            all.entry(table).or_default().push(chain);
+        }
+    };
+    let names = netlink.dump_once(message_type(libc::NFT_MSG_GETTABLE), &everything, add_table)?;
+    let mut chains = netlink.dump_once(message_type(libc::NFT_MSG_GETCHAIN), &everything, add_chain)?;
     let table = |id: TableId| -> Option<Box<dyn Table>> {
         let family = match id.family.into() {
             libc::NFPROTO_IPV4 => "ip",
@@ -188,14 +195,19 @@ impl Table for NftTable {
             Ok([vec![self.id.family, 0, 0, 0], netlink::encode(TABLE, &self.id.name), name].concat())
         };
         let collect = |all: &mut Vec<_>, message: &[u8]| all.extend(parse_rule(message));
-        let mut rules = netlink.dump(message_type(libc::NFT_MSG_GETRULE), &request(RULE_CHAIN, chain)?, collect)?;
+        let mut rules =
+            netlink.dump_once(message_type(libc::NFT_MSG_GETRULE), &request(RULE_CHAIN, chain)?, collect)?;
         for (rule, lookups) in &mut rules {
             for MapLookup { map, by_state } in lookups.drain(..) {
                 let verdicts = match self.maps.entry(map) {
                     Entry::Occupied(known) => known.into_mut(),
                     Entry::Vacant(new) => {
                         let request = request(SET_NAME, new.key())?;
-                        new.insert(netlink.dump(message_type(libc::NFT_MSG_GETSETELEM), &request, Verdicts::add)?)
+                        new.insert(netlink.dump_once(
+                            message_type(libc::NFT_MSG_GETSETELEM),
+                            &request,
+                            Verdicts::add,
+                        )?)
                     }
                 };
                 if by_state { &verdicts.of_live_states } else { &verdicts.all }

@@ -75,6 +75,8 @@ fn nftables_rules_count_by_what_they_do_and_where() {
         ("output priority 0", "ip daddr 126.0.0.0/7 drop", Auto),
         ("output priority -150", "ip daddr 10.96.0.1 drop", NoSocketLb),
         ("prerouting priority -110", "tcp dport 30000-32767 drop", Always),
+        ("prerouting priority -100", "tcp dport 30000-32767 drop", Always),
+        ("prerouting priority -99", "tcp dport 8080 drop", Auto),
         ("prerouting priority -110", "fib daddr type local accept; drop", Always),
         ("prerouting priority -110", "ip saddr 192.0.2.1 drop; ip6 saddr 2001:db8::1 tcp sport 1 drop", Auto),
         ("prerouting priority -110", "tcp dport 30000 counter accept", Nothing),
