@@ -2,20 +2,16 @@
 
 use std::{io, net::SocketAddr, ops::RangeInclusive};
 
-use crate::sys::netlink::{self, NETFILTER_HEADER};
+use netlink_packet_core::ParseableParametrized;
+use netlink_packet_netfilter::conntrack::{
+    ConntrackAttribute, ConntrackMessage, ConntrackMessageType, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Tuple,
+};
+
+use crate::sys::netlink::{self, NETFILTER_HEADER, find};
 
 const GET: u16 = (libc::NFNL_SUBSYS_CTNETLINK << 8 | 1) as u16;
 /// Established, and the two states in which only one end has closed.
 const OPEN: RangeInclusive<u8> = 3..=5;
-
-// Paths of attributes, from `linux/netfilter/nfnetlink_conntrack.h`.
-const TCP_STATE: &[u16] = &[4, 1, 1];
-const REPLY: u16 = 2;
-const ADDRESSES: u16 = 1;
-const PORTS: u16 = 2;
-/// An end's IPv4 address, IPv6 address and port.
-const SOURCE: [u16; 3] = [1, 3, 2];
-const DESTINATION: [u16; 3] = [2, 4, 3];
 
 /// The source and destination of each open one, after any NAT, whose source is `wanted`.
 pub fn open_from(wanted: impl Fn(SocketAddr) -> bool) -> io::Result<Vec<(SocketAddr, SocketAddr)>> {
@@ -23,11 +19,18 @@ pub fn open_from(wanted: impl Fn(SocketAddr) -> bool) -> io::Result<Vec<(SocketA
 }
 
 pub(super) fn parse(message: &[u8]) -> Option<(SocketAddr, SocketAddr)> {
-    let get = |path: &[u16]| netlink::nested(message.get(NETFILTER_HEADER..)?, path);
-    let reply_end = |[v4, v6, port]: [u16; 3]| {
-        let address = get(&[REPLY, ADDRESSES, v4]).or_else(|| get(&[REPLY, ADDRESSES, v6]))?;
-        let port = netlink::bytes_at(get(&[REPLY, PORTS, port])?, 0)?;
-        Some(SocketAddr::new(netlink::address(address)?, u16::from_be_bytes(port)))
-    };
-    if OPEN.contains(get(TCP_STATE)?.first()?) { reply_end(DESTINATION).zip(reply_end(SOURCE)) } else { None }
+    let entry = ConntrackMessage::parse_with_param(message.get(NETFILTER_HEADER..)?, ConntrackMessageType::New.into());
+    let ConntrackMessage::New(attributes) = entry.ok()? else { return None };
+    let tcp = find!(find!(attributes, ConntrackAttribute::CtaProtoInfo)?, ProtoInfo::TCP)?;
+    let [answerer, asker] = ends(find!(attributes, ConntrackAttribute::CtaTupleReply)?)?;
+    OPEN.contains(find!(tcp, ProtoInfoTCP::State)?).then_some((asker, answerer))
+}
+
+/// The source and the destination.
+pub(crate) fn ends(tuple: &[Tuple]) -> Option<[SocketAddr; 2]> {
+    let (addresses, ports) = (find!(tuple, Tuple::Ip)?, find!(tuple, Tuple::Proto)?);
+    Some([
+        SocketAddr::new(*find!(addresses, IPTuple::SourceAddress)?, *find!(ports, ProtoTuple::SourcePort)?),
+        SocketAddr::new(*find!(addresses, IPTuple::DestinationAddress)?, *find!(ports, ProtoTuple::DestinationPort)?),
+    ])
 }

@@ -16,7 +16,7 @@ const SOCK_DESTROY: u16 = 21;
 const ESTABLISHED: u32 = 1;
 const SO_NETNS_COOKIE: i32 = 71;
 
-/// `struct inet_diag_sockid`.
+/// `struct inet_diag_sockid`, which goes back to the kernel as it came. Only the peer and the cookie are read.
 type SocketId = [u8; 48];
 
 /// The number by which BPF programs know the calling thread's network namespace. It is never reused.

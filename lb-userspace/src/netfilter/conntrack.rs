@@ -13,8 +13,7 @@ use netlink_packet_core::{DefaultNla, Emitable, NLA_F_NESTED, Nla, ParseablePara
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage,
     conntrack::{
-        ConntrackAttribute, ConntrackMessage, ConntrackMessageType, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple,
-        Status, Tuple,
+        ConntrackAttribute, ConntrackMessage, ConntrackMessageType, ProtoInfo, ProtoInfoTCP, ProtoTuple, Status, Tuple,
     },
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
@@ -25,6 +24,7 @@ use super::{
     sets::{FAMILIES, FrontendKey, Transport},
 };
 use crate::{
+    host::connections::ends,
     model::Family,
     sys::netlink::{self, NETFILTER_HEADER, Netlink, find},
 };
@@ -131,15 +131,6 @@ impl Entry {
             identity: attributes,
         })
     }
-}
-
-/// The source and the destination.
-fn ends(tuple: &[Tuple]) -> Option<[SocketAddr; 2]> {
-    let (addresses, ports) = (find!(tuple, Tuple::Ip)?, find!(tuple, Tuple::Proto)?);
-    Some([
-        SocketAddr::new(*find!(addresses, IPTuple::SourceAddress)?, *find!(ports, ProtoTuple::SourcePort)?),
-        SocketAddr::new(*find!(addresses, IPTuple::DestinationAddress)?, *find!(ports, ProtoTuple::DestinationPort)?),
-    ])
 }
 
 pub(crate) struct Conntrack(Netlink);
