@@ -272,7 +272,12 @@ impl Agent {
 
     /// Brings the host's facts and the devices' hooks in line with the view.
     fn follow_host(&mut self) {
-        let host = self.node.survey(self.watcher.get_ref().view(), &self.settings, &mut self.report);
+        let host = self.node.survey(
+            self.watcher.get_ref().view(),
+            &self.settings,
+            self.netfilter.xdp_work(),
+            &mut self.report,
+        );
         // A pod that has just appeared is the most urgent part.
         if let Some(loaded) = self.active.as_mut().or(self.next.as_mut()).filter(|_| self.turn.is_mine()) {
             self.devices.follow(&host.devices, &mut loaded.datapath);

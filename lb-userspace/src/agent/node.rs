@@ -9,7 +9,7 @@ use super::{feed::NodeFacts, report::Report};
 use crate::{
     config::{Settings, SocketLb},
     dataplane::{HostFacts, Routing},
-    host::{self, Device, Drivers, Ports, Role, SHARED_SNAT_PORTS, View, Wishes, conntrack, sockets},
+    host::{self, Device, Drivers, Ports, Role, SHARED_SNAT_PORTS, View, Wishes, XdpWork, conntrack, sockets},
     sys::sysctl,
 };
 
@@ -92,11 +92,11 @@ impl Node {
         news
     }
 
-    pub fn survey(&mut self, view: &View, settings: &Settings, report: &mut Report) -> Survey {
+    pub fn survey(&mut self, view: &View, settings: &Settings, work: XdpWork, report: &mut Report) -> Survey {
         let cluster_cidrs = [&settings.cluster_cidrs[..], &self.object.pod_cidrs].concat();
         let wishes = Wishes { cluster_cidrs: &cluster_cidrs, ..Wishes::new(settings, &self.object.addresses) };
         let mut devices = host::classify(view, &wishes);
-        self.drivers.vet(&mut devices, settings.xdp);
+        self.drivers.vet(&mut devices, settings.xdp, work);
         let node_port_addresses = host::selected_node_port_addresses(view, &wishes, settings);
         let primary_addresses = host::primary_addresses(view, &wishes);
         report.warn("devices", no_outside_device(&devices, settings));

@@ -38,7 +38,7 @@ impl Agent {
             Err(error) => return Err(error),
         };
         let view = self.watcher.get_ref().view();
-        loaded.set_host(&self.node.survey(view, &self.settings, &mut self.report));
+        loaded.set_host(&self.node.survey(view, &self.settings, self.netfilter.xdp_work(), &mut self.report));
         if let Some(plans) = &self.plans {
             loaded.fill(plans, &self.feed);
         }
@@ -86,7 +86,12 @@ impl Agent {
     }
 
     fn switch(&mut self, generations: Lock) -> Result<()> {
-        let host = self.node.survey(self.watcher.get_ref().view(), &self.settings, &mut self.report);
+        let host = self.node.survey(
+            self.watcher.get_ref().view(),
+            &self.settings,
+            self.netfilter.xdp_work(),
+            &mut self.report,
+        );
         self.netfilter.set_host(&host.facts);
         // No packet may meet the generation before it knows who goes through netfilter.
         self.steer();

@@ -3,7 +3,7 @@
 //! A driver qualifies if it swaps one program for the next with its queues running, since every agent start does that,
 //! and if XDP costs the rest of the node's traffic nothing.
 
-use std::collections::{BTreeMap, HashMap, hash_map::Entry};
+use std::collections::{BTreeMap, HashMap, HashSet, hash_map::Entry};
 
 use super::{
     Device,
@@ -12,7 +12,7 @@ use super::{
 use crate::config::XdpMode;
 
 /// Why `auto` keeps XDP off a driver's device. `None` if it is safe there.
-pub(super) fn hazard(driver: &str, mtu: u32) -> Option<&'static str> {
+fn hazard(driver: &str, mtu: u32) -> Option<&'static str> {
     match driver {
         "mlx5_core" if mtu > SINGLE_BUFFER_MTU => Some("which may show XDP no headers at this MTU"),
         "ena" | "i40e" | "ice" | "igb" | "ixgbe" | "mlx5_core" => None,
@@ -23,25 +23,40 @@ pub(super) fn hazard(driver: &str, mtu: u32) -> Option<&'static str> {
     }
 }
 
-/// Each device's driver, by interface index. It is asked once, since some drivers consult their firmware to answer.
+/// Whether some of this node's flows can be forwarded in XDP. Those that go through netfilter cannot.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum XdpWork {
+    Some,
+    None,
+}
+
 #[derive(Default)]
-pub(crate) struct Drivers(HashMap<u32, String>);
+pub(crate) struct Drivers {
+    /// By interface index. Each is asked once, since some drivers consult their firmware to answer.
+    pub(super) names: HashMap<u32, String>,
+    /// The devices that have been given XDP. They keep it, since taking it off resets the device.
+    in_use: HashSet<u32>,
+}
 
 impl Drivers {
-    /// Under `auto`, withdraws XDP from the devices whose driver is not safe with it.
-    pub fn vet(&mut self, devices: &mut BTreeMap<u32, Device>, mode: XdpMode) {
-        self.0.retain(|index, _| devices.contains_key(index));
+    /// Under `auto`, withdraws XDP from the devices where it is not safe, or would gain nothing.
+    pub fn vet(&mut self, devices: &mut BTreeMap<u32, Device>, mode: XdpMode, work: XdpWork) {
+        self.names.retain(|index, _| devices.contains_key(index));
         for device in devices.values_mut().filter(|device| mode == XdpMode::Auto && device.no_xdp.is_none()) {
-            let driver = match self.0.entry(device.link.index) {
+            let idle = work == XdpWork::None && !self.in_use.contains(&device.link.index);
+            let driver = match self.names.entry(device.link.index) {
                 Entry::Occupied(known) => Ok(known.into_mut()),
                 Entry::Vacant(new) => xdp::driver(&device.link.name).map(|driver| new.insert(driver)),
             };
             device.no_xdp = match driver {
-                Ok(driver) => {
-                    hazard(driver, device.link.mtu).map(|why| format!("auto skips {}, {why}", driver.escape_debug()))
-                }
+                Ok(driver) => match hazard(driver, device.link.mtu) {
+                    Some(why) => Some(format!("auto skips {}, {why}", driver.escape_debug())),
+                    None => idle.then(|| "auto skips XDP while outside clients go through netfilter".into()),
+                },
                 Err(error) => Some(format!("auto skips a device that does not name its driver: {error}")),
             };
         }
+        self.in_use =
+            devices.values().filter(|device| device.no_xdp.is_none()).map(|device| device.link.index).collect();
     }
 }

@@ -17,7 +17,7 @@ pub mod xdp;
 pub use crate::released::host::*;
 pub(crate) use classify::faces_outside;
 pub use classify::{Device, Role, Wishes, bridge_netfilter_gaps, classify, node_port_addresses, primary_addresses};
-pub(crate) use drivers::Drivers;
+pub(crate) use drivers::{Drivers, XdpWork};
 pub(crate) use node_ports::selected_node_port_addresses;
 pub use ports::{Ports, SHARED_SNAT_PORTS};
 pub(crate) use view::IPVS_DEVICE;

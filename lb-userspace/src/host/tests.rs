@@ -193,11 +193,22 @@ fn xdp_is_tried_only_where_it_is_safe_or_forced() {
 }
 
 #[test]
-fn a_driver_is_safe_only_if_it_is_known_to_be_at_that_mtu() {
-    assert_eq!([drivers::hazard("ice", 9000), drivers::hazard("mlx5_core", 1500)], [None; 2]);
-    assert!(drivers::hazard("mlx5_core", 9000).is_some_and(|why| why.contains("MTU")));
-    assert!(drivers::hazard("bnxt_en", 1500).is_some_and(|why| why.contains("replaced")));
-    assert!(drivers::hazard("next_years_nic", 1500).is_some_and(|why| why.contains("not known")));
+fn auto_gives_xdp_to_safe_drivers_once_it_has_work_and_does_not_take_it_back() {
+    let (mut node, mut drivers) = (Node::default(), Drivers::default());
+    for (driver, mtu) in [("ice", 9000), ("mlx5_core", 1500), ("mlx5_core", 9000), ("bnxt_en", 1500), ("new", 1500)] {
+        let index = node.uplink(driver, "", &[]);
+        node.view.links.get_mut(&index).unwrap().mtu = mtu;
+        drivers.names.insert(index, driver.into());
+    }
+    let mut with_xdp = |mode, work| {
+        let mut devices = classify(&node.view, &node.wishes());
+        drivers.vet(&mut devices, mode, work);
+        devices.values().map(|device| device.no_xdp.is_none()).collect::<Vec<_>>()
+    };
+    assert_eq!(with_xdp(XdpMode::Auto, XdpWork::None), [false; 5]);
+    assert_eq!(with_xdp(XdpMode::Auto, XdpWork::Some), [true, true, false, false, false]);
+    assert_eq!(with_xdp(XdpMode::Auto, XdpWork::None), [true, true, false, false, false]);
+    assert_eq!(with_xdp(XdpMode::Native, XdpWork::None), [true; 5]);
 }
 
 #[test]

@@ -26,7 +26,7 @@ use self::{
 use super::{Agent, readable};
 use crate::{
     dataplane::{HostFacts, Steering},
-    host::objections::Objections,
+    host::{XdpWork, objections::Objections},
     netfilter::{Host, Table},
     plan::{Notice, Owner, ServicePlan},
     status::{NetfilterStatus, Path, TableState},
@@ -110,6 +110,11 @@ impl Netfilter {
 
     pub fn has_surveyed(&self) -> bool {
         self.objections.is_some()
+    }
+
+    pub fn xdp_work(&self) -> XdpWork {
+        let direct = self.steering.is_some_and(|steering| !steering.uses_netfilter());
+        if direct || !self.dsr_owners.is_empty() { XdpWork::Some } else { XdpWork::None }
     }
 
     /// Takes the report of the agent whose generation the hooks still run.
