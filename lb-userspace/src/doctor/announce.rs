@@ -35,7 +35,8 @@ pub fn dsr(node: &Node<'_>) -> io::Result<Finding> {
             "change dsrPort".to_owned(),
         );
     }
-    if !node.objections.all.is_empty() && node.settings.forwarding == Forwarding::Dsr {
+    let has_services = node.installed.as_ref().is_some_and(|installed| installed.netfilter.dsr_services > 0);
+    if !node.objections.all.is_empty() && (has_services || node.settings.forwarding == Forwarding::Dsr) {
         return warn(
             format!("DSR connections skip this node's rules, although {}", name_some(&node.objections.all)),
             "use `forwarding: nat` where those rules must hold, or restrict clients with loadBalancerSourceRanges",

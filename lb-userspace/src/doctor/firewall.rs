@@ -2,13 +2,14 @@
 
 use std::io;
 
-use super::{Finding, Node, ok, warn};
+use super::{Finding, Installed, Node, fail, ok, warn};
 use crate::{
     config::{Netfilter, SocketLb},
     host::{
         IPVS_DEVICE,
         objections::{self, Objections},
     },
+    status::Path,
 };
 
 /// The first few causes, in one line.
@@ -40,6 +41,29 @@ pub fn rules_hold(node: &Node<'_>) -> io::Result<Finding> {
     let Objections { all, for_pods, for_host } = &node.objections;
     if let Some(unreadable) = all.iter().find(|objection| objection.is_unreadable()) {
         return Err(io::Error::other(unreadable.to_string()));
+    }
+    if let Some(Installed { netfilter, has_agent }) = &node.installed {
+        if let Some(problem) = netfilter.problem.as_ref().filter(|_| *has_agent) {
+            return fail(
+                format!("the agent cannot keep its nftables table: {problem}"),
+                "see the agent's log; `netfilter: never` serves the node without the table, and without its rules",
+            );
+        }
+        // An agent that is not running follows no rule, and nor does a release that has no such setting.
+        let follows_rules = *has_agent && matches!(netfilter.mode.as_str(), "auto" | "always");
+        if !all.is_empty()
+            && netfilter.path == Path::Direct
+            && !follows_rules
+            && node.settings.netfilter != Netfilter::Never
+        {
+            return warn(
+                format!(
+                    "the datapath on this node keeps outside clients on the direct path, although {}",
+                    name_some(all)
+                ),
+                "run this release's agent with `netfilter: auto`, or `always` if rules may arrive while it is down",
+            );
+        }
     }
     let (mode, socket_lb) = (node.settings.netfilter, node.settings.socket_lb);
     let for_pods = match for_pods.as_slice() {

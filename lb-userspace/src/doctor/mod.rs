@@ -13,10 +13,12 @@ use serde::Serialize;
 
 use crate::{
     config::Settings,
+    dataplane::pins::PinDir,
     host::{
         self, Device, Role, View, Watcher, Wishes,
         objections::{self, Objections},
     },
+    status::{AgentStatus, NetfilterStatus},
 };
 
 pub use crate::released::doctor::*;
@@ -63,6 +65,21 @@ struct Node<'a> {
     view: &'a View,
     devices: BTreeMap<u32, Device>,
     objections: Objections,
+    /// `None` if no agent has served this node.
+    installed: Option<Installed>,
+}
+
+/// What the datapath on the node does, which may not be what the settings would have it do.
+struct Installed {
+    netfilter: NetfilterStatus,
+    has_agent: bool,
+}
+
+impl Installed {
+    fn read(settings: &Settings) -> Option<Self> {
+        let pins = PinDir::open(&settings.pin_dir).ok().filter(|pins| pins.current().is_some())?;
+        Some(Self { netfilter: AgentStatus::read(&pins).ok()??.netfilter, has_agent: pins.has_agent() })
+    }
 }
 
 impl Node<'_> {
@@ -97,7 +114,7 @@ pub fn examine(settings: &Settings) -> Result<Vec<Check>> {
     let watcher = Watcher::start().context("cannot list the node's devices")?;
     let view = watcher.view();
     let devices = host::classify(view, &Wishes::new(settings, &[]));
-    let node = Node { settings, view, devices, objections: objections::survey() };
+    let node = Node { settings, view, devices, objections: objections::survey(), installed: Installed::read(settings) };
     let run = |(name, examine): (&'static str, Examine)| {
         let unchecked = |error| warn(format!("cannot be checked: {error}"), "run this as root, or in the agent's pod");
         Ok(Check { name, finding: examine(&node).or_else(unchecked)? })

@@ -20,6 +20,8 @@ pub struct NetfilterStatus {
     pub objections_for_pods: Vec<String>,
     /// Which connections still skip the node's rules, and the setting that would change that.
     pub notes: Vec<String>,
+    /// The Services whose outside clients skip the node's rules on every path.
+    pub dsr_services: usize,
     pub table: TableState,
     /// Why the table cannot be written.
     pub problem: Option<String>,

@@ -63,6 +63,7 @@ pub(super) fn describe(
         objections: texts(&objections.all),
         objections_for_pods: texts(&objections.for_pods),
         notes,
+        dsr_services,
         ..NetfilterStatus::default()
     }
 }

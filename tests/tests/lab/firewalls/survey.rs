@@ -1,6 +1,6 @@
 //! What counts as an objection, as `doctor` tells it.
 
-use lb_tests::{Lab, Node};
+use lb_tests::{Lab, Node, wait_until};
 
 use self::Needs::*;
 use super::{doctor, remove_firewalls};
@@ -223,6 +223,24 @@ fn doctor_warns_of_every_setting_that_skips_a_rule() {
     assert_eq!(remedy("firewall", &["--netfilter=never"]), "set `netfilter: always`");
     assert_eq!(remedy("firewall", &["--netfilter=always"]), "");
     assert_eq!(remedy("firewall", &["--netfilter=always", "--socket-lb=all"]), "set `socketLB: host`");
+}
+
+#[test]
+fn doctor_warns_of_a_datapath_that_skips_a_rule_whatever_its_own_flags_say() {
+    let lab = Lab::with_nodes(1);
+    let node = lab.node(1);
+    lab.service("web").tcp(80).annotation("fairlead.dev/forwarding", "dsr").backends([&node.pod("a")]).apply();
+    assert_eq!(doctor(node, "dsr", &[]).status, "ok");
+    node.agent().kill();
+    node.nft("table inet wall { chain base { type filter hook forward priority 0; policy drop; }; }");
+    let keeps_direct = || doctor(node, "firewall", &[]).detail.contains("keeps outside clients on the direct path");
+    assert!(keeps_direct());
+
+    node.start_agent(&[]);
+    wait_until("doctor to see the DSR Service", || doctor(node, "dsr", &[]).status == "warn");
+    assert_needs(node, "a running agent", Auto);
+    node.restart_agent(&["--netfilter=never"]);
+    wait_until("doctor to see the agent's setting", keeps_direct);
 }
 
 #[test]
