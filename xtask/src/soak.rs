@@ -13,10 +13,26 @@ pub struct Args {
     /// Picks the moments, the nodes and the endpoints.
     #[arg(long, default_value_t = 1)]
     seed: u32,
+    /// The path that the connections take.
+    #[arg(long, value_enum, default_value_t = Path::Direct)]
+    path: Path,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Path {
+    Direct,
+    Netfilter,
+    /// Firewalls come and go, and agents start with each `netfilter` setting.
+    Changing,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let settings = [("CONNECTIONS", args.connections), ("KILLS", args.kills), ("SEED", args.seed)];
     let variables = settings.map(|(name, value)| (format!("FAIRLEAD_SOAK_{name}"), value.to_string()));
-    crate::test::run_with(&["--test", "lab", "soak::connections_survive"].map(Into::into), &variables)
+    let test = match args.path {
+        Path::Direct => "churn_on_the_direct_path",
+        Path::Netfilter => "churn_through_netfilter",
+        Path::Changing => "churn_while_the_path_changes",
+    };
+    crate::test::run_with(&["--test", "lab", test].map(Into::into), &variables)
 }

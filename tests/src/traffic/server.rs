@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::{Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv6Addr, SocketAddr},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::SeqCst},
@@ -19,7 +19,7 @@ use tokio::{
 };
 
 use super::{datagram, line_of, pattern};
-use crate::{Family, Host};
+use crate::{Dual, Family, Host};
 
 /// Where every pod serves, and every Service's target port unless it names another.
 pub const PORT: u16 = 8080;
@@ -39,12 +39,17 @@ struct Shared {
 impl Host {
     /// Serves TCP on all of the host's addresses, and UDP on its main ones.
     pub fn serve(&self, port: u16) -> Server {
+        self.serve_at(self.addresses(), port)
+    }
+
+    /// Serves TCP on all of the host's addresses, and UDP on these.
+    pub fn serve_at(&self, addresses: Dual<IpAddr>, port: u16) -> Server {
         let sockets = self.run(|| {
             let tcp = Socket::new(Domain::IPV6, Type::STREAM, None)?;
             tcp.set_reuse_address(true)?;
             tcp.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)).into())?;
             tcp.listen(4096)?;
-            let [v4, v6] = Family::BOTH.map(|family| std::net::UdpSocket::bind((self.ip(family), port)));
+            let [v4, v6] = Family::BOTH.map(|family| std::net::UdpSocket::bind((addresses[family], port)));
             io::Result::Ok((tcp, [v4?, v6?]))
         });
         let (tcp, udp) = sockets.unwrap_or_else(|error| panic!("cannot serve port {port} on {}: {error}", self.name()));

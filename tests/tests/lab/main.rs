@@ -16,6 +16,7 @@ mod lifecycle;
 mod manifests;
 mod migration;
 mod netfilter;
+mod node;
 mod old_kernel;
 mod packets;
 mod restart;

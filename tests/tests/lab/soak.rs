@@ -17,7 +17,11 @@ use std::{
 use aya::maps::MapInfo;
 use lb_tests::{Family::*, Protocol::*, *};
 use nix::sched::{CloneFlags, unshare};
-use rand::{RngExt, SeedableRng, rngs::StdRng, seq::SliceRandom};
+use rand::{
+    RngExt, SeedableRng,
+    rngs::StdRng,
+    seq::{IndexedRandom, SliceRandom},
+};
 
 const SHORT_CONNECTIONS: u64 = 500;
 /// The changes made after the last kill, so that the agents that are measured have had work to leak on.
@@ -87,11 +91,60 @@ impl Drop for StopOnDrop<'_> {
     }
 }
 
+/// Which connections go through netfilter.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Netfilter {
+    /// None: the nodes have no rule that could object.
+    Unused,
+    Always,
+    /// A firewall comes and goes, and each new agent has a setting of its own.
+    Changing,
+}
+
+impl Netfilter {
+    fn flag(self, random: &mut StdRng) -> &'static str {
+        let (auto, always) = ("--netfilter=auto", "--netfilter=always");
+        match self {
+            Self::Unused => auto,
+            Self::Always => always,
+            Self::Changing => [auto, auto, always, "--netfilter=never"].choose(random).unwrap(),
+        }
+    }
+}
+
+/// A firewall that could refuse a connection, and refuses none of the soak's.
+const FIREWALL: &str =
+    "table inet guard {\nchain forward {\ntype filter hook forward priority filter\ntcp dport 23 drop\n}\n}";
+const NO_FIREWALL: &str = "table inet guard\ndelete table inet guard";
+
 #[test]
-fn connections_survive_kills_outages_and_churn() {
+fn connections_survive_kills_outages_and_churn_on_the_direct_path() {
+    soak(Netfilter::Unused);
+}
+
+#[test]
+fn connections_survive_kills_outages_and_churn_through_netfilter() {
+    soak(Netfilter::Always);
+}
+
+#[test]
+fn connections_survive_kills_outages_and_churn_while_the_path_changes() {
+    soak(Netfilter::Changing);
+}
+
+/// Waits until outside clients of `n1` take the netfilter path, or until they do not.
+fn wait_for_path(lab: &Lab, service: &Service, netfilter: bool) {
+    let (from, to) = (lab.client().ip(V4).to_string(), service.vip(V4).to_string());
+    wait_until("the path to change", || {
+        (lab.node(1).cli_json(&["explain", "--from", &from, "--to", &to])["path"] == "netfilter") == netfilter
+    });
+}
+
+fn soak(netfilter: Netfilter) {
     let (connections, kills, seed) =
         (setting("CONNECTIONS", SHORT_CONNECTIONS), setting("KILLS", 6), setting("SEED", 1));
     let options = Lab::builder().nodes(2).api_server().hook(Hook::Xdp).agent_flag("--udp-timeout", "2s");
+    let options = if netfilter == Netfilter::Always { options.agent_flag("--netfilter", "always") } else { options };
     let options = if connections > SHORT_CONNECTIONS { options.default_tables() } else { options };
     let lab = options.without_agents().build();
     let pods = [lab.node(1).pod("a"), lab.node(1).bridged_pod("b"), lab.node(2).pod("c"), lab.node(2).pod("d")];
@@ -122,7 +175,13 @@ fn connections_survive_kills_outages_and_churn() {
                 unshare(CloneFlags::CLONE_FILES).unwrap();
             }
             let open = |&(from, to): &(&Host, _)| Some(from.tcp(to)).map(|connection| (connection.ask(), connection));
-            let held: Vec<_> = paths.iter().cycle().take(connections as usize).filter_map(open).collect();
+            let open_half = || paths.iter().cycle().take(connections.div_ceil(2) as usize).filter_map(open);
+            let mut held: Vec<_> = open_half().collect();
+            if netfilter == Netfilter::Changing {
+                lab.nodes().iter().for_each(|node| node.nft(FIREWALL));
+            }
+            wait_for_path(&lab, &web, netfilter != Netfilter::Unused);
+            held.extend(open_half());
             let steps = paths.iter().cycle().zip(held.iter().cycle());
             for ((from, to), (answer, connection)) in steps.take_while(|_| !stop.load(SeqCst)) {
                 assert_eq!(connection.ask(), *answer);
@@ -151,6 +210,9 @@ fn connections_survive_kills_outages_and_churn() {
                 let up = api.lock().unwrap();
                 web.submit(|spec| spec.backends(endpoints));
                 drop(up);
+                if netfilter == Netfilter::Changing && random.random_ratio(1, 10) {
+                    lab.node(random.random_range(1..=2)).nft([FIREWALL, NO_FIREWALL].choose(&mut random).unwrap());
+                }
                 changes.fetch_add(1, SeqCst);
                 thread::sleep(Duration::from_millis(40));
             }
@@ -162,7 +224,7 @@ fn connections_survive_kills_outages_and_churn() {
             let node = lab.node(random.random_range(1..=2));
             node.agent().assert_running();
             node.agent().kill();
-            node.spawn_agent(node.agent_command(&[]));
+            node.spawn_agent(node.agent_command(&[netfilter.flag(&mut random)]));
             // The next kill finds an agent loading, listing, attaching or serving.
             thread::sleep(start_up.mul_f64(random.random_range(0.0..1.2)));
             if kill % 10 == 4 {
@@ -179,9 +241,15 @@ fn connections_survive_kills_outages_and_churn() {
         });
     });
 
+    if netfilter == Netfilter::Changing {
+        for node in lab.nodes() {
+            node.nft(NO_FIREWALL);
+            node.restart_agent(&[]);
+        }
+    }
     web.set_backends(&pods);
     show(&format!(
-        "soak: {connections} connections held and {requests:?} new ones served through {kills} kills, {outages} API \
+        "soak, netfilter {netfilter:?}: {connections} connections held and {requests:?} new ones served through {kills} kills, {outages} API \
          server restarts and {changes:?} endpoint changes in {:.0?} (seed {seed})",
         began.elapsed()
     ));

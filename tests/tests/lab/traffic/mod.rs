@@ -27,5 +27,5 @@ mod own_host;
 mod packets;
 mod policies;
 mod reuse;
-mod site;
+pub mod site;
 mod tables;
