@@ -30,7 +30,9 @@ macro_rules! under_each_proxy {
 mod clients;
 mod dns_cache;
 mod firewall;
+mod host;
 mod ipsec;
+mod ports;
 mod random;
 mod routes;
 
