@@ -114,7 +114,9 @@ impl Node {
         report.set_host(&facts.node_port_addresses, &facts.snat_ports);
         let mut subnets = view.subnets();
         subnets.sort_by_key(|(_, net)| !facts.primary_addresses.contains(&net.addr()));
-        let routing = Routing { subnets, default_routes: [false, true].map(|v6| view.has_default_route(v6)) };
+        // A packet to an address that IPVS has left would stay on the loopback device, whatever the default route.
+        let default_routes = [false, true].map(|v6| view.has_default_route(v6) && !view.has_ipvs_addresses());
+        let routing = Routing { subnets, default_routes };
         Survey { facts, routing, devices }
     }
 

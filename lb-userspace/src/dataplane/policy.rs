@@ -24,7 +24,7 @@ use crate::plan::ServicePlan;
 pub(crate) struct Routing {
     /// Each device's addresses with their prefixes, by its index. Of two in one subnet, the first is preferred.
     pub subnets: Vec<(u32, IpNet)>,
-    /// Whether there is a default route in IPv4, then in IPv6.
+    /// Whether a default route takes the host's packets to frontends in IPv4, then in IPv6.
     pub default_routes: [bool; 2],
 }
 

@@ -64,6 +64,10 @@ impl View {
         self.addresses.get(&index).filter(|_| !is_ipvs).map_or(&[], Vec::as_slice)
     }
 
+    pub(crate) fn has_ipvs_addresses(&self) -> bool {
+        self.links.values().any(|link| link.name == IPVS_DEVICE && self.addresses.contains_key(&link.index))
+    }
+
     /// Every address that the node holds, sorted.
     pub fn local_addresses(&self) -> Vec<IpAddr> {
         let mut all: Vec<_> =

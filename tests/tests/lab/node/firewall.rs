@@ -141,7 +141,8 @@ fn the_tftp_helper_translates_an_answer_from_a_new_port(proxy: Proxy) {
             let (_, server) = client.recv_from(&mut buffer).expect("the first block");
             assert_eq!(server.ip(), to.ip(), "the source of {}'s answer to {}", pod.name(), from.name());
             client.send_to(b"\0\x04\0\x01", server).unwrap();
-            assert_eq!(transfer.recv_from(&mut buffer).expect("the acknowledgement"), (4, requester));
+            let heard = transfer.recv_from(&mut buffer).ok();
+            assert_eq!(heard, Some((4, requester)), "{}'s acknowledgement to {server}", from.name());
         }
     }
 }

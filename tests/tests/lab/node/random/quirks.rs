@@ -47,13 +47,14 @@ const PLACES: [Place; 10] = [
     Place("ingress", "filter"),
 ];
 
+/// None goes by the source address that a proxy gives a connection. The two differ in that, as docs/services.md lists.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Match {
     FromClient,
-    FromPods,
+    FromCallingPod,
     ToVips,
     ToClusterIps,
-    ToPodsOf(usize),
+    ToBackendsOf(usize),
     ToPorts(u16, u16),
     Udp,
 }
@@ -82,7 +83,7 @@ impl Quirk {
         let firewall = *[Nftables, Nftables, IptablesNft, IptablesLegacy].choose(random).unwrap();
         let place = *PLACES[..if firewall == Nftables { 10 } else { 8 }].choose(random).unwrap();
         let ports = [ToPorts(80, 80), ToPorts(PORT, PORT), ToPorts(30_000, 32_000)];
-        let others = [FromClient, FromPods, ToVips, ToClusterIps, ToPodsOf(1), ToPodsOf(2), Udp];
+        let others = [FromClient, FromCallingPod, ToVips, ToClusterIps, ToBackendsOf(1), ToBackendsOf(2), Udp];
         let matching = *[&ports[..], &others].concat().choose(random).unwrap();
         let special = match place {
             Place(_, "raw") => Notrack,
@@ -109,10 +110,13 @@ impl Match {
         let to = |prefix: &str| (format!("{ip} daddr {prefix}"), format!("-d {prefix}"));
         let (nft, iptables) = match self {
             Self::FromClient => from(&site.client().ip(family).to_string()),
-            Self::FromPods => from(CLUSTER_CIDR[family]),
+            Self::FromCallingPod => from(&site.caller.ip(family).to_string()),
             Self::ToVips => to(VIP_CIDR[family]),
             Self::ToClusterIps => to(SERVICE_CIDR[family]),
-            Self::ToPodsOf(node) => to(&pod_cidr(node)[family]),
+            Self::ToBackendsOf(node) => {
+                let (nft, iptables) = to(&pod_cidr(node)[family]);
+                (format!("{nft} th dport {PORT}"), format!("{iptables} --dport {PORT}"))
+            }
             Self::ToPorts(first, last) if first == last => (format!("th dport {first}"), format!("--dport {first}")),
             Self::ToPorts(first, last) => (format!("th dport {first}-{last}"), format!("--dport {first}:{last}")),
             Self::Udp if protocol == "udp" => Default::default(),
