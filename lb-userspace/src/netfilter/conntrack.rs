@@ -46,11 +46,13 @@ pub(super) enum Untranslated {
     Stale,
 }
 
+type Backends = Arc<[SocketAddr]>;
+
 /// A search for stale entries.
 #[derive(Debug, Default)]
 pub(crate) struct Sweep {
     /// The frontends to look at, each with its serving backends, sorted. `None` for one that has gone.
-    pub(super) frontends: FxHashMap<FrontendKey, Option<(Arc<[SocketAddr]>, Untranslated)>>,
+    pub(super) frontends: FxHashMap<FrontendKey, Option<(Backends, Untranslated)>>,
     pub(super) node_port_addresses: Vec<IpAddr>,
     /// Any frontend that is not listed has gone.
     pub(super) complete: bool,
