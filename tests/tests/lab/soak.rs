@@ -253,13 +253,16 @@ fn soak(netfilter: Netfilter) {
          server restarts and {changes:?} endpoint changes in {:.0?} (seed {seed})",
         began.elapsed()
     ));
-    for (node, start) in lab.nodes().iter().zip(start) {
+    for (node, mut start) in lab.nodes().iter().zip(start) {
+        // An agent that has counted a table's last connections keeps its socket to conntrack.
+        start.descriptors += usize::from(netfilter == Netfilter::Changing);
         let end = eventually_within(3 * PATIENCE, &format!("{} to be back at {start:?}", node.name()), || {
             let now = Levels::of(node);
             if now.are_back_at(&start) { Ok(now) } else { Err(format!("{now:?}")) }
         });
         show(&format!("soak: {} began with {start:?}\nsoak: {0} ended with {end:?}", node.name()));
         node.assert_one_program_per_hook(&["eth0"]);
+        assert_eq!(node.exec("nft list tables").contains("inet fairlead"), netfilter == Netfilter::Always);
     }
 }
 
