@@ -190,6 +190,9 @@ fn unwrap<H: Hook>(hook: H, arrival: &mut Arrival, packet: &mut Packet, quotatio
     if H::IS_EGRESS && arrival.came(Via::STRAY) && frontend_of(&packet.tuple).is_some() {
         return Err(Stop::refuse(Reason::NoFlow));
     }
+    if H::IS_EGRESS && arrival.came(Via::STRAY) && path::unclaimed(packet) == path::UNDEFINED_PORT {
+        return Err(path::UNDEFINED_PORT);
+    }
     Ok(())
 }
 
@@ -244,7 +247,7 @@ fn balance<H: Hook>(hook: H, it: &mut Scratch) -> Result<(), Stop> {
         Err(Stop::SECOND_CHANCE) if H::IS_INGRESS => {
             second_chance::list_candidates(arrival, packet, pick, flow, candidates)
         }
-        Err(Stop::PASS) if H::IS_INGRESS => Err(path::unclaimed(packet)),
+        Err(Stop::PASS) if H::IS_INGRESS => Err(path::unless_expected(arrival, path::unclaimed(packet))),
         chosen => chosen,
     }?;
     if flow.is_routed_here() {

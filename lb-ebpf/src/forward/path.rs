@@ -28,6 +28,7 @@ use crate::{
 
 const NEIGHBOUR_SOLICITATION: u8 = 135;
 const SCTP: u8 = 132;
+pub const UNDEFINED_PORT: Stop = Stop::refuse(Reason::UndefinedPort);
 
 /// Whether the pick is for direct server return, under which every node must make the same.
 #[inline(always)]
@@ -172,11 +173,19 @@ global! {
         if !(refused || whole.uses(FrontendFlags::ENDS_HERE)) || address_is(&packet.tuple.dst, AddressFlags::LOCAL) {
             Stop::PASS
         } else if refused {
-            Stop::refuse(Reason::UndefinedPort)
+            UNDEFINED_PORT
         } else if protocol == ICMPV6 && packet.icmp_type == NEIGHBOUR_SOLICITATION {
             Stop::HIDE
         } else {
             Stop::drop(Reason::UndefinedPort)
         }
     }
+}
+
+/// Where pods go through netfilter, a conntrack helper may expect a connection to any port of a ClusterIP. The stack
+/// then gets the packet, and egress refuses it if nothing has translated it.
+#[inline(always)]
+pub fn unless_expected(arrival: &Arrival, stop: Stop) -> Stop {
+    let has_helpers = || maps::policy().is_some_and(|policy| policy.steering() == Steering::Everyone);
+    if stop == UNDEFINED_PORT && !arrival.is_trace() && has_helpers() { Stop::STRAY } else { stop }
 }
