@@ -60,6 +60,8 @@ bitflags! {
         const CLAMP_MSS = Traits::CLAMPED;
         /// Its backend must see an address of this node's, even if it runs here.
         const MASQUERADE = 1 << 26;
+        /// Its [`Details`](super::record::Details) are its own. Otherwise they may be an earlier flow's.
+        const DETAILED = 1 << 27;
     }
 }
 

@@ -4,7 +4,7 @@
 
 use bytemuck::Zeroable;
 
-use super::protocol::Direction;
+use super::{flags::FlowFlags, protocol::Direction};
 use crate::{
     flow::{Path, Record, State, Traits, Word},
     shared::Shared32,
@@ -14,8 +14,8 @@ use crate::{
 
 /// The words of a flow that its record has no room for, under the same number. No established packet reads them.
 ///
-/// Zero must be right for each of them, since that is what a new flow and one from an older layout start with. A
-/// spare word can therefore get a meaning without a new layout.
+/// Zero must be right for each of them, since that is what a new flow starts with, and what one that lacks
+/// [`FlowFlags::DETAILED`] is taken to have. A spare word can therefore get a meaning without a new layout.
 #[derive(Zeroable)]
 #[repr(C)]
 pub struct Details {
@@ -68,7 +68,10 @@ pub trait Open: Table {
         record.opened.set(contents.opened);
         self.set_tuple(record, request, tuples[0]);
         self.set_tuple(record, request.other(), tuples[1]);
-        if let Some(details) = self.details(request.record()) {
+        // Clearing them touches another cache line, which most flows are spared.
+        if contents.traits.flags().contains(FlowFlags::DETAILED)
+            && let Some(details) = self.details(request.record())
+        {
             details.spare.iter().for_each(|word| word.set(0));
         }
     }

@@ -17,6 +17,7 @@ fn flows() {
     assert_layout!(Details, 16, spare: 0);
     assert_eq!([Path::NETFILTER.0, Path::HOST.0], [6, 7]);
     assert_eq!(FlowFlags::MASQUERADE.bits(), 0x0400_0000);
+    assert_eq!(FlowFlags::DETAILED.bits(), 0x0800_0000);
     assert_eq!(State::CHALLENGED, 0x400);
     assert_eq!([Reason::NetfilterNotReady as u32, Reason::PortClash as u32], [21, 22]);
 }

@@ -29,7 +29,8 @@ pub struct View {
     /// The devices that routes to other networks lead through.
     pub reach: BTreeMap<u32, Reach>,
     /// Those of `addresses` that are tentative, deprecated, or of less than the site's scope.
-    pub(crate) unfit_sources: BTreeSet<(u32, IpAddr)>,
+    #[doc(hidden)]
+    pub unfit_sources: BTreeSet<(u32, IpAddr)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
