@@ -209,10 +209,14 @@ fn snat_follows_the_local_port_range_even_when_it_leaves_no_port() {
     }
 }
 
+/// Such a socket would have no route to its frontend, so it is given a backend when it connects.
 #[test]
-fn the_hosts_connected_udp_sockets_are_aborted_with_their_backend() {
-    let lab = Lab::with_nodes(1);
+fn with_no_default_route_the_hosts_connected_udp_sockets_are_aborted_with_their_backend() {
+    let lab = Lab::builder().nodes(1).without_agents().build();
     let n1 = lab.node(1);
+    n1.exec("ip -4 route del default");
+    n1.exec("ip -6 route del default");
+    n1.start_agent(&[]);
     let (a, b) = (n1.pod("a"), n1.pod("b"));
     let [moving, steady] = ["moving", "steady"].map(|name| lab.service(name).udp(53).backends([&a]).apply());
     let stale = Family::BOTH.map(|family| n1.udp(moving.cluster_ip(family)));

@@ -132,7 +132,7 @@ fn an_agent_that_cannot_see_the_pins_refuses_to_start() {
     let blind = cluster.spawn_agent(&[&elsewhere]);
     assert!(!blind.wait().success());
     let log = blind.log();
-    assert!(log.contains("eth0 already has a Fairlead program") && log.contains("pass the --pin-dir"), "{log}");
+    assert!(log.contains("lo already has a Fairlead program") && log.contains("pass the --pin-dir"), "{log}");
 
     let n2 = cluster.lab.node(2);
     let intruder = n2.spawn_agent(n2.agent_command(&[&format!("--pin-dir={}", n1.pin_dir().display())]));

@@ -179,8 +179,8 @@ fn random_changes_leave_exactly_the_plan_and_in_the_end_nothing() {
         }
         assert_eq!(node.datapath.audit(), 0);
         (1..8).for_each(|service| node.apply(service, Vec::new()).unwrap());
-        // The one cell left is the empty set of the node's addresses.
-        assert_eq!(node.datapath.usage(), Usage { arena_cells: 1, ..Usage::default() });
+        // What is left is the set of the node's addresses: one cell, and two for each family's NodePort stand-in.
+        assert_eq!(node.datapath.usage(), Usage { arena_cells: 5, ..Usage::default() });
         assert!(node.reader.plan().unwrap().frontends().is_empty());
     });
 }

@@ -16,7 +16,7 @@ fn series_follow_real_traffic_and_outlive_the_agent() {
     let empty = lab.service("empty").tcp(80).apply();
     let stream = client.udp(dns.vip(V4));
     (0..10).for_each(|_| drop(stream.exchange(72, 172)));
-    assert_eq!(n1.ask(Udp, dns.cluster_ip(V4)).name, "b");
+    assert_eq!(n1.dial(dns.cluster_ip(V4)).unconnected().next_speaker(), "b");
     assert_eq!(client.probe(Tcp, empty.vip(V4)), Outcome::Refused);
 
     let metrics = n1.restart_agent(&[]).metrics();
