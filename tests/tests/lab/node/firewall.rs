@@ -112,7 +112,7 @@ fn the_tftp_helper_translates_an_answer_from_a_new_port(proxy: Proxy) {
     let site = proxy.site();
     let services = [&site.near, &site.far]
         .map(|pod| (pod, site.service(pod.name()).udp(TFTP).backends([pod.endpoint().port(TFTP)]).submit()));
-    // The backend's node needs it too, or it would masquerade the answer as a new connection.
+    // The backend's node needs all this too, or it would masquerade the answer as a new connection.
     let helper = "table inet helpers {
             ct helper tftp {
                 type \"tftp\" protocol udp
@@ -121,7 +121,8 @@ fn the_tftp_helper_translates_an_answer_from_a_new_port(proxy: Proxy) {
                 type filter hook prerouting priority filter
                 udp dport 69 ct helper set \"tftp\"
             }
-        }";
+        }
+        insert rule inet cni postrouting ct state related return";
     site.nodes().iter().for_each(|node| node.nft(helper));
     start_as_advised(proxy, &site);
 
