@@ -156,7 +156,7 @@ fn end(arrival: &Arrival, packet: &Packet, flow: &Flow) -> Tracked {
     Tracked::Unknown
 }
 
-/// Whether enough time has passed since `tick` for a SYN to be a retransmission, and not a copy or a second hook.
+/// Whether enough time has passed since `tick` for a packet to be news, and not a copy, a straggler or a second hook.
 #[inline(always)]
 fn long_since(tick: u32, now: u64) -> bool {
     (now as u32).wrapping_sub(tick) as i32 >= (param!(hz) / 2) as i32
@@ -293,10 +293,11 @@ global! {
         let Some(next) = next_word(record, word, handle.direction(), flags, now).filter(|_| word.same_flow(seen)) else {
             return Advance::Done;
         };
+        // First, so that whoever sees a reset also sees when it came.
+        record.touched.set(now as u32);
         if !record.word.replace(word.0, next.0) {
             return Advance::LostRace;
         }
-        record.touched.set(now as u32);
         if word.state() == State::OPEN && next.state() != State::OPEN { Advance::LeftOpen } else { Advance::Done }
     }
 }
@@ -306,6 +307,11 @@ global! {
 fn next_word(record: &Record, word: Word, direction: Direction, flags: TcpFlags, now: u64) -> Option<Word> {
     let traits = Traits(record.traits.get());
     let protocol = traits.kind().transport()?;
+    // A reset can overtake its sender's last packets on another CPU. They must not reopen the flow for a day.
+    let has_reset = word.state().has(State::ESTABLISHED) && word.state().has(State::RESET << direction as u32);
+    if has_reset && !long_since(record.touched.get(), now) {
+        return None;
+    }
     let state = word.state().next(protocol, traits.path(), direction, flags);
     let limit = state.idle_limit(protocol, record.idle.get(), param!(hz));
     (state != word.state() || word.deadline() < now + u64::from(limit)).then(|| word.renewed(state, now, limit))

@@ -187,6 +187,14 @@ impl Scene {
         self.empty_the_cache();
     }
 
+    /// Has every flow's last news count as fresh for this long, however slowly the test runs.
+    pub fn stop_the_clock_for(&self, seconds: u32) {
+        for flow in self.table.flows(0) {
+            let touched = &self.table.record(flow.id).unwrap().touched;
+            touched.set(touched.get().wrapping_add(seconds * self.bed.reader.params().hz));
+        }
+    }
+
     /// As a few seconds would.
     fn empty_the_cache(&self) {
         self.cache.values().iter().flatten().for_each(|word| word.set(0));

@@ -14,6 +14,7 @@ use super::{answers::*, paths::*, scene::*};
 fn a_flow_stands_as_long_as_it_should() {
     tell![
         tcp_goes_through_its_states,
+        only_a_later_packet_disowns_a_reset,
         established_tcp_never_moves_and_udp_does,
         a_udp_flow_stays_with_a_backend_that_only_drains,
         a_syn_on_a_closed_flow_picks_again,
@@ -89,9 +90,6 @@ fn tcp_goes_through_its_states(scene: &mut Scene) {
             (0, ACK, "new"),
             (1, SYN | ACK, "replied"),
             (0, ACK, "established"),
-            // Anyone could have forged it, and the client's next packet shows that someone did.
-            (0, RST, "closed"),
-            (0, ACK, "established"),
             (1, FIN | ACK, "closing"),
             (0, ACK, "closing"),
             (0, FIN | ACK, "closed"),
@@ -100,6 +98,24 @@ fn tcp_goes_through_its_states(scene: &mut Scene) {
             play(scene, &legs, &[(side, flags)]);
             assert_eq!(scene.states(), [state], "{}: after {flags:#x} from side {side}", path.name);
         }
+    }
+}
+
+fn only_a_later_packet_disowns_a_reset(scene: &mut Scene) {
+    if !scene.tcp() {
+        return;
+    }
+    for (path, side) in [&POD_TO_REMOTE, &DNAT, &NAT, &FOREIGN].into_iter().flat_map(|path| [(path, 0), (path, 1)]) {
+        scene.forget();
+        let legs = path.establish(scene);
+        play(scene, &legs, &[(side, RST)]);
+        scene.stop_the_clock_for(30);
+        play(scene, &legs, &[(side, ACK)]);
+        assert_eq!(scene.states(), ["closed"], "{}: after a packet that side {side}'s reset overtook", path.name);
+        // Anyone could have forged it, and this shows that someone did.
+        scene.age(31);
+        play(scene, &legs, &[(side, ACK)]);
+        assert_eq!(scene.states(), ["established"], "{}: after side {side} has gone on", path.name);
     }
 }
 
@@ -360,7 +376,9 @@ fn a_cached_flow_still_sees_its_end(scene: &mut Scene) {
         assert_eq!(scene.arrive(&ETH0, &late), passed(ETH0.arriving(&late.bytes())));
     }
     play(scene, &legs, &busy);
-    play(scene, &legs, &[(0, RST), (0, ACK)]);
+    play(scene, &legs, &[(0, RST)]);
+    scene.age(1);
+    play(scene, &legs, &[(0, ACK)]);
     assert_one_flow_after(scene, CLOSINGS.len());
 }
 
