@@ -115,7 +115,9 @@ impl Node {
         let mut subnets = view.subnets();
         subnets.sort_by_key(|(_, net)| !facts.primary_addresses.contains(&net.addr()));
         // A packet to an address that IPVS has left would stay on the loopback device, whatever the default route.
-        let default_routes = [false, true].map(|v6| view.has_default_route(v6) && !view.has_ipvs_addresses());
+        // The release that layout 1 goes back to would leave a socket's packets unbalanced.
+        let may_use_packets = !view.has_ipvs_addresses() && settings.state_layout > 1;
+        let default_routes = [false, true].map(|v6| may_use_packets && view.has_default_route(v6));
         let routing = Routing { subnets, default_routes };
         Survey { facts, routing, devices }
     }
