@@ -1,5 +1,7 @@
 //! The table beside others that translate: kube-proxy's, and a cache that holds a ClusterIP.
 
+use std::time::Duration;
+
 use lb_tests::{Protocol::*, *};
 
 use super::{FIREWALL, Site, listing, path_of};
@@ -12,6 +14,10 @@ fn kube_proxys_chains_come_second() {
         n1.nft(FIREWALL);
         let kube_proxy = n1.start_kube_proxy(mode, &[]);
         site.lab.sync();
+        // Its health ports answer in both families once either has its rules.
+        for (to, _) in site.entrances() {
+            eventually("kube-proxy's rules", || client.dial(to).timeout(Duration::from_secs(1)).try_tcp());
+        }
         let older: Vec<_> =
             site.entrances().into_iter().map(|(to, pod)| (client.tcp(to), client.udp(to), pod)).collect();
         let assert_older_hold = || {
