@@ -20,7 +20,7 @@ use crate::{
         frontend::{self, Plan, address_is, whole_address},
         pick_backend,
     },
-    kernel::{self, Skb, Stop, maps},
+    kernel::{self, Ending, Skb, Stop, maps},
     report::{self, Service},
 };
 
@@ -95,6 +95,12 @@ pub fn choose_for_host(
         return Err(Stop::PASS);
     }
     let chosen = frontend.map_or(Err(Stop::refuse(Reason::UndefinedPort)), |id| socket_pick(id, &tuple.src, route));
+    // Egress drops the SYN instead, so that `connect` waits as under kube-proxy, and goes through if a backend turns up.
+    let is_dropped = chosen.is_err_and(|stop| matches!(stop.ending(), Ending::Drop(_)));
+    let repeats = tuple.kind.transport().is_some_and(|protocol| !protocol.is_connectionless());
+    if is_dropped && repeats && maps::policy_has(PolicyFlags::default_route(tuple.kind.v6())) {
+        return Err(Stop::PASS);
+    }
     if let Some(reason) = chosen.err().and_then(Stop::reason) {
         report::call_denied(reason, tuple);
     }

@@ -15,7 +15,8 @@ use crate::traffic::site::{Site, assert_refused, kinds};
 under_each_proxy!(
     a_udp_socket_that_connected_early_is_served_and_moves,
     a_raw_socket_is_served,
-    an_mptcp_socket_sees_the_frontend
+    an_mptcp_socket_sees_the_frontend,
+    a_dropped_connection_waits_for_a_backend
 );
 
 fn a_udp_socket_that_connected_early_is_served_and_moves(proxy: Proxy) {
@@ -84,6 +85,24 @@ fn an_mptcp_socket_sees_the_frontend(proxy: Proxy) {
             socket.connect_timeout(&to.into(), PATIENCE).unwrap();
             assert_eq!(socket.peer_addr().unwrap().as_socket(), Some(to));
         });
+    }
+}
+
+fn a_dropped_connection_waits_for_a_backend(proxy: Proxy) {
+    let site = proxy.site();
+    let service = site.web("web").internal_local().backends([&site.far]).submit();
+    proxy.start(&site);
+    let waiting = Family::BOTH.map(|family| {
+        let to = service.cluster_ip(family);
+        let socket = site.node(1).run(|| Socket::new(Domain::for_address(to), Type::STREAM, None)).unwrap();
+        socket.set_nonblocking(true).unwrap();
+        assert_eq!(socket.connect(&to.into()).unwrap_err().raw_os_error(), Some(libc::EINPROGRESS));
+        assert!(socket.peer_addr().is_err(), "{to} has answered with no local backend");
+        (socket, to)
+    });
+    service.set_backends([&site.near]);
+    for (socket, to) in waiting {
+        assert_eq!(eventually("the connection to open", || socket.peer_addr()).as_socket(), Some(to));
     }
 }
 
