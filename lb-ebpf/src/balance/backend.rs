@@ -85,9 +85,12 @@ pub fn pick_backend(pick: &mut Pick) -> Result<(), Stop> {
         return Err(if set.silent != 0 { Stop::drop(Reason::NoLocalBackend) } else { Stop::refuse(Reason::NoBackend) });
     }
     let remembered = if frontend.affinity == 0 { None } else { pick_by_affinity(pick) };
-    pick.member = match remembered {
-        None => pick_afresh(pick),
-        remembered => remembered,
+    pick.member = match (remembered, pick.algorithm) {
+        (Some(member), _) => Some(member),
+        // Every node must agree, so what one node has ejected plays no part.
+        (None, Algorithm::Maglev) => backend_set::set_pick_by_maglev(pick.set, pick.hash),
+        (None, Algorithm::Random) if frontend.uses(FrontendFlags::EJECTION) => pick_unless_ejected(pick),
+        (None, Algorithm::Random) => backend_set::set_pick_by_weight(pick.set, pick.hash),
     };
     pick.backend = *pick.member.and_then(Member::endpoint).ok_or(Stop::refuse(Reason::RefusedShare))?;
     if frontend.affinity != 0 && !pick.has(PickFlags::TRACE) {
@@ -123,13 +126,9 @@ global! {
 }
 
 global! {
-    fn pick_afresh(pick: &mut Pick) -> Option<Member> {
-        let first = match pick.algorithm {
-            // Every node must agree, so what one node has ejected plays no part.
-            Algorithm::Maglev => return backend_set::set_pick_by_maglev(pick.set, pick.hash),
-            Algorithm::Random => backend_set::set_pick_by_weight(pick.set, pick.hash)?,
-        };
-        if !pick.frontend()?.uses(FrontendFlags::EJECTION) || pick_is_usable(first, pick) {
+    fn pick_unless_ejected(pick: &mut Pick) -> Option<Member> {
+        let first = backend_set::set_pick_by_weight(pick.set, pick.hash)?;
+        if pick_is_usable(first, pick) {
             return Some(first);
         }
         pick.flags |= PickFlags::PASSED_OVER;
