@@ -237,6 +237,16 @@ rules:
   - apiGroups: [gateway.networking.k8s.io]
     resources: [gatewayclasses, gateways, referencegrants, tcproutes, udproutes]
     verbs: [list, watch]
+  # To learn when a custom resource is installed, without asking for it again and again.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames:
+      - gatewayclasses.gateway.networking.k8s.io
+      - gateways.gateway.networking.k8s.io
+      - referencegrants.gateway.networking.k8s.io
+      - tcproutes.gateway.networking.k8s.io
+      - udproutes.gateway.networking.k8s.io
+    verbs: [list, watch]
   - apiGroups: ["", events.k8s.io]
     resources: [events]
     verbs: [create, patch]

@@ -157,7 +157,7 @@ struct Agent {
 
 impl Agent {
     fn new(settings: Arc<Settings>, pins: PinDir, feed: Feed, watcher: Watcher, serve: Serve) -> Result<Self> {
-        let mut announcer = Announcer::new(settings.clone());
+        let mut announcer = Announcer::new(settings.clone()).with_roster(feed.roster());
         announcer.set_host(watcher.view());
         Ok(Self {
             announcer,

@@ -1,100 +1,36 @@
 //! What the announcer follows on the API server: pools, Nodes and the membership key. At most three watches, however
-//! many addresses there are.
+//! many addresses there are, and in an agent the one on Nodes is the source's.
 
-use std::{collections::BTreeMap, future::pending, net::IpAddr, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, future::pending, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::ByteString;
 use kube::Client;
 use serde::{Deserialize, de::DeserializeOwned};
+use tokio::sync::watch;
 use tracing::warn;
 
 use crate::{
     config::Settings,
-    kube::{Health, Mirror, Resource, connect},
-    model::parse_ip,
-    pools::{API_PATH, Announce, Labels, MEMBERSHIP_SECRET, PoolSpec, Pools},
+    kube::{Health, Mirror, Resource, agent_client, client_config},
+    pools::{API_PATH, Announce, MEMBERSHIP_SECRET, PoolSpec, Pools},
+    source::{DecodedNode, Roster, RosterNodes},
 };
 
-const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
-const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 const SHORTEST_KEY: usize = 16;
 
 /// A complete view. It stays as it is while the API server is away.
 #[derive(Clone, Default)]
 pub struct Cluster {
     pub pools: Pools,
-    pub nodes: BTreeMap<Arc<str>, Arc<Node>>,
+    pub nodes: RosterNodes,
     pub key: Option<Vec<u8>>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(from = "NodeObject")]
-pub struct Node {
-    pub labels: Labels,
-    /// Where it takes membership messages.
-    pub address: Option<IpAddr>,
-    /// Cordoned, or about to be deleted.
-    pub draining: bool,
-}
-
-impl Node {
-    pub fn excluded(&self) -> bool {
-        self.labels.contains_key(EXCLUDE_LABEL)
-    }
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Metadata {
-    labels: Labels,
     creation_timestamp: Timestamp,
-    deletion_timestamp: Option<Timestamp>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct NodeObject {
-    metadata: Metadata,
-    spec: NodeSpec,
-    status: NodeStatus,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct NodeSpec {
-    unschedulable: bool,
-    taints: Vec<Taint>,
-}
-
-#[derive(Deserialize)]
-struct Taint {
-    key: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct NodeStatus {
-    addresses: Vec<NodeAddress>,
-}
-
-#[derive(Deserialize)]
-struct NodeAddress {
-    r#type: String,
-    address: String,
-}
-
-impl From<NodeObject> for Node {
-    fn from(NodeObject { metadata, spec, status }: NodeObject) -> Self {
-        let first = |kind| status.addresses.iter().filter(|a| a.r#type == kind).find_map(|a| parse_ip(&a.address));
-        Self {
-            address: first("InternalIP").or_else(|| first("ExternalIP")),
-            draining: spec.unschedulable
-                || metadata.deletion_timestamp.is_some()
-                || spec.taints.iter().any(|taint| taint.key == AUTOSCALER_TAINT),
-            labels: metadata.labels,
-        }
-    }
 }
 
 #[derive(Deserialize)]
@@ -113,6 +49,7 @@ struct Api {
     client: Client,
     settings: Arc<Settings>,
     health: Health,
+    roster: Option<Roster>,
 }
 
 impl Api {
@@ -120,13 +57,41 @@ impl Api {
         Mirror::start(&self.client, resource, self.settings.watch_timeout, &self.health)
     }
 
-    fn nodes(&self) -> Mirror<Arc<Node>> {
-        self.mirror(Resource::new("/api/v1/nodes"))
+    fn nodes(&self) -> Nodes {
+        match &self.roster {
+            Some(roster) => Nodes::Shared(roster.subscribe()),
+            None => Nodes::Own(self.mirror(Resource::new("/api/v1/nodes"))),
+        }
     }
 
     fn secret(&self) -> Mirror<Secret> {
         let secrets = Resource::new(format!("/api/v1/namespaces/{}/secrets", self.client.default_namespace()));
         self.mirror(secrets.fields(format!("metadata.name={MEMBERSHIP_SECRET}")).optional())
+    }
+}
+
+enum Nodes {
+    Shared(watch::Receiver<Option<RosterNodes>>),
+    Own(Mirror<DecodedNode>),
+}
+
+impl Nodes {
+    async fn changed(nodes: &mut Option<Self>) {
+        match nodes {
+            Some(Self::Shared(roster)) => roster.changed().await.expect("the announcer holds the roster"),
+            Some(Self::Own(mirror)) => drop(mirror.changed().await),
+            None => pending().await,
+        }
+    }
+
+    fn listed(&self) -> Option<RosterNodes> {
+        match self {
+            Self::Shared(roster) => roster.borrow().clone(),
+            Self::Own(mirror) => {
+                let nodes = mirror.objects.iter().map(|(key, node)| (key.name.clone(), Arc::new(node.for_roster())));
+                mirror.listed.then(|| nodes.collect())
+            }
+        }
     }
 }
 
@@ -144,15 +109,16 @@ async fn changed<T: DeserializeOwned + Send + 'static>(mirror: &mut Option<Mirro
 }
 
 /// Calls `publish` with each new view, without end.
-pub async fn follow(settings: Arc<Settings>, health: Health, publish: impl Fn(Cluster)) {
+pub async fn follow(settings: Arc<Settings>, health: Health, roster: Option<Roster>, publish: impl Fn(Cluster)) {
     let client = loop {
-        match connect(settings.kubeconfig.as_deref(), settings.api_server.as_deref()).await {
+        let config = client_config(settings.kubeconfig.as_deref(), settings.api_server.as_deref()).await;
+        match config.and_then(|config| agent_client(config, settings.watch_timeout)) {
             Ok(client) => break client,
             Err(error) => warn!("cannot read the AddressPools, and will try again: {error:#}"),
         }
         tokio::time::sleep(Duration::from_secs(5)).await;
     };
-    let api = Api { client, settings, health };
+    let api = Api { client, settings, health, roster };
     let mut pools = api.mirror::<PoolObject>(Resource::new(API_PATH));
     let (mut nodes, mut secret) = (None, None);
     let mut published = None;
@@ -160,7 +126,7 @@ pub async fn follow(settings: Arc<Settings>, health: Health, publish: impl Fn(Cl
     loop {
         tokio::select! {
             _ = pools.changed() => {}
-            () = changed(&mut nodes) => {}
+            () = Nodes::changed(&mut nodes) => {}
             () = changed(&mut secret) => {}
         }
         if !pools.listed {
@@ -168,9 +134,10 @@ pub async fn follow(settings: Arc<Settings>, health: Health, publish: impl Fn(Cl
         }
         let uses = |how| pools.objects.values().any(|pool| pool.spec.announce == how);
         let (l2, bgp) = (uses(Announce::L2), uses(Announce::Bgp));
-        if !(keep(&mut nodes, l2 || bgp, || api.nodes()) & keep(&mut secret, l2, || api.secret())) {
-            continue;
-        }
+        nodes.take_if(|_| !l2 && !bgp);
+        let listed =
+            if l2 || bgp { nodes.get_or_insert_with(|| api.nodes()).listed() } else { Some(RosterNodes::new()) };
+        let (Some(nodes), true) = (listed, keep(&mut secret, l2, || api.secret())) else { continue };
         // Deleting the Secret is how the key is changed, so the old one serves until the new one comes.
         let found = secret.iter().flat_map(|secret| secret.objects.values()).find_map(|secret| secret.data.get("key"));
         key = found.map(|key| key.0.clone()).filter(|key| key.len() >= SHORTEST_KEY).or(key);
@@ -178,8 +145,6 @@ pub async fn follow(settings: Arc<Settings>, health: Health, publish: impl Fn(Cl
         let specs: Vec<_> = specs
             .map(|(key, pool)| (pool.metadata.creation_timestamp, key.name.to_string(), pool.spec.clone()))
             .collect();
-        let nodes: BTreeMap<_, _> =
-            nodes.iter().flat_map(|nodes| &nodes.objects).map(|(key, node)| (key.name.clone(), node.clone())).collect();
         // Most changes are Nodes' heartbeats and pools' counts.
         let view = (specs, nodes, key.clone());
         if published.as_ref() != Some(&view) {

@@ -5,11 +5,12 @@ use std::{collections::HashMap, net::IpAddr};
 use ring::digest::{SHA256, digest};
 
 use super::{
-    cluster::{Cluster, Node},
+    cluster::Cluster,
     demand::{Demand, Demands},
 };
 use crate::{
     pools::{Announce, Pool},
+    source::RosterNode,
     status::AddressStatus,
 };
 
@@ -20,7 +21,7 @@ struct Candidate<'a> {
     hash: u64,
 }
 
-fn may_announce(node: &Node, pool: &Pool) -> bool {
+fn may_announce(node: &RosterNode, pool: &Pool) -> bool {
     !node.excluded() && pool.spec.node_selector.matches(&node.labels)
 }
 
@@ -165,7 +166,9 @@ mod tests {
         let pools = Pools::resolve([(jiff::Timestamp::UNIX_EPOCH, "main".to_owned(), PoolSpec::default())]);
         let (one, two, both) = (names(&["n1"]), names(&["n2"]), names(&["n1", "n2"]));
         let announcers = |anywhere, local: &[&[Arc<str>]], draining: &str| {
-            let node = |name: &str| (name.into(), Arc::new(Node { draining: name == draining, ..Node::default() }));
+            let node = |name: &str| {
+                (name.into(), Arc::new(RosterNode { draining: name == draining, ..RosterNode::default() }))
+            };
             let cluster = Cluster { nodes: ["n1", "n2", "n3"].map(node).into(), ..Cluster::default() };
             let demand = Demand { anywhere, local: local.to_vec(), owners: Vec::new() };
             let announces = |me: &&str| by_bgp(&cluster, pools.named("main").unwrap(), &demand, me).is_ok();

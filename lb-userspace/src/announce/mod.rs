@@ -26,6 +26,7 @@ use crate::{
     config::Settings,
     host::View,
     plan::{Owner, ServicePlan},
+    source::Roster,
     status::Announcements,
 };
 
@@ -36,6 +37,7 @@ pub struct Announcer {
     changed: bool,
     host: Arc<View>,
     active: bool,
+    roster: Option<Roster>,
     worker: Option<Worker>,
 }
 
@@ -47,8 +49,14 @@ impl Announcer {
             changed: false,
             host: Arc::default(),
             active: false,
+            roster: None,
             worker: None,
         }
+    }
+
+    /// Takes the Nodes from the source's watch, in place of one of its own.
+    pub(crate) fn with_roster(self, roster: Roster) -> Self {
+        Self { roster: Some(roster), ..self }
     }
 
     /// One change of the plan. It takes effect at the next `commit`.
@@ -63,7 +71,7 @@ impl Announcer {
             return;
         }
         if self.worker.is_none() && !self.demands.is_empty() {
-            match Worker::start(self.settings.clone()) {
+            match Worker::start(self.settings.clone(), self.roster.clone()) {
                 Ok(worker) => self.worker = Some(worker),
                 Err(error) => return warn!("cannot announce addresses: {error:#}"),
             }

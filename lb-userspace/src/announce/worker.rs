@@ -26,6 +26,7 @@ use crate::{
     host::View,
     kube::{ApiThread, Health},
     pools::{Announce, MEMBERSHIP_SECRET},
+    source::Roster,
     status::{AddressStatus, Announcements, Member},
 };
 
@@ -74,13 +75,13 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn start(settings: Arc<Settings>) -> Result<Self> {
+    pub fn start(settings: Arc<Settings>, roster: Option<Roster>) -> Result<Self> {
         let (bell, ear) = UnixDatagram::pair()?;
         [&bell, &ear].iter().try_for_each(|end| end.set_nonblocking(true))?;
         let shared = Arc::new(Shared { inputs: Mutex::default(), status: Mutex::default(), bell });
         let (api, health, told) = (ApiThread::start()?, Health::default(), shared.clone());
         let publish = move |cluster| told.tell(|inputs| (inputs.cluster, inputs.listed) = (Some(cluster), true));
-        api.handle().spawn(cluster::follow(settings.clone(), health.clone(), publish));
+        api.handle().spawn(cluster::follow(settings.clone(), health.clone(), roster, publish));
         let state = State::new(settings, shared.clone());
         let thread = thread::Builder::new().name("fairlead-announce".into()).spawn(move || state.run(&ear));
         Ok(Self { shared, health, thread: Some(thread.context("cannot start a thread")?), _api: api })

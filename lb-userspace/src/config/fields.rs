@@ -125,7 +125,7 @@ pub(super) static FIELDS: LazyLock<Vec<Field>> = LazyLock::new(|| {
         field("manifests", "manifests", Either, |s| &mut s.manifests, FilePaths,
             "Files or folders to read, and watch, in place of an API server.").fixed(),
         field("watchTimeout", "watch-timeout", Either, |s| &mut s.watch_timeout, Seconds(1, 3600),
-            "A watch that stays silent this long is made again.").fixed(),
+            "A watch whose server is silent this long, even to pings, is made again.").fixed(),
         field("syncPeriod", "sync-period", Either, |s| &mut s.sync_period, Seconds(1, 24 * 3600),
             "How often the kernel's tables are checked against the plan.")
             .aliases(&["iptables-sync-period", "ipvs-sync-period"]),

@@ -3,11 +3,14 @@
 use std::{path::Path, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
+use http::{HeaderValue, header::USER_AGENT};
 use kube::{
     Client, Config,
-    config::{KubeConfigOptions, Kubeconfig},
+    config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
 use tokio::runtime::{Builder, Handle, Runtime};
+
+use super::{pace::SHORTEST_TIMEOUT, transport::pinging_client};
 
 /// The socket hooks leave threads of this name alone, so the agent never depends on its own datapath.
 pub const API_THREAD_NAME: &str = "fairlead-source";
@@ -54,25 +57,34 @@ impl Drop for ApiThread {
 ///
 /// `api_server` replaces the URL found there. Nothing is sent yet, so this works with the server away.
 pub async fn connect(kubeconfig: Option<&Path>, api_server: Option<&str>) -> Result<Client> {
-    client_for(client_config(kubeconfig, api_server).await?)
+    let config = client_config(kubeconfig, api_server).await?;
+    let cannot = cannot_use(&config);
+    Client::try_from(config).context(cannot)
 }
 
-pub(crate) fn client_for(config: Config) -> Result<Client> {
-    let url = config.cluster_url.clone();
-    Client::try_from(config).with_context(|| format!("cannot use the credentials for the API server at {url}"))
+/// A client for an agent's long watches. Through a proxy it is kube's own, and watches are short.
+pub(crate) fn agent_client(config: Config, watch_timeout: Duration) -> Result<Client> {
+    let cannot = cannot_use(&config);
+    match config.proxy_url {
+        Some(_) => Client::try_from(config).context(cannot),
+        None => pinging_client(config, watch_timeout.max(SHORTEST_TIMEOUT)).context(cannot),
+    }
+}
+
+fn cannot_use(config: &Config) -> String {
+    format!("cannot use the credentials for the API server at {}", config.cluster_url)
 }
 
 pub(crate) async fn client_config(kubeconfig: Option<&Path>, api_server: Option<&str>) -> Result<Config> {
     let url = api_server.map(parse_url).transpose()?;
-    let options = KubeConfigOptions::default();
     let mut config = match kubeconfig {
-        Some(path) => async { Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await }
+        Some(path) => from_file(Kubeconfig::read_from(path), url.as_ref())
             .await
             .with_context(|| format!("cannot use the kubeconfig {}; check --kubeconfig", path.display()))?,
         // With a URL given, the pod's KUBERNETES_SERVICE_HOST need not be set.
         None => match if url.is_some() { Config::incluster_dns() } else { Config::incluster() } {
             Ok(config) => config,
-            Err(in_cluster) => match (Config::from_kubeconfig(&options).await, &url) {
+            Err(in_cluster) => match (from_file(Kubeconfig::read(), url.as_ref()).await, &url) {
                 (Ok(config), _) => config,
                 (Err(_), Some(url)) => Config::new(url.clone()),
                 (Err(local), None) => bail!(
@@ -86,9 +98,22 @@ pub(crate) async fn client_config(kubeconfig: Option<&Path>, api_server: Option<
         config.cluster_url = url;
     }
     config.connect_timeout = Some(CONNECT_TIMEOUT);
+    config.headers.push((USER_AGENT, HeaderValue::from_static(concat!("fairlead/", env!("CARGO_PKG_VERSION")))));
     // Callers back off themselves, and say so; hidden retries would only hide an outage.
     config.default_retry = false;
     Ok(config)
+}
+
+async fn from_file(
+    file: Result<Kubeconfig, KubeconfigError>,
+    url: Option<&http::Uri>,
+) -> Result<Config, KubeconfigError> {
+    let mut file = file?;
+    // NO_PROXY must be matched against the address that is used.
+    for cluster in file.clusters.iter_mut().filter_map(|named| named.cluster.as_mut()) {
+        cluster.server = url.map(ToString::to_string).or(cluster.server.take());
+    }
+    Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await
 }
 
 fn parse_url(text: &str) -> Result<http::Uri> {

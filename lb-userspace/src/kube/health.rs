@@ -30,6 +30,8 @@ struct Contact {
     heard: Instant,
     /// A healthy source is never silent for longer than this.
     patience: Duration,
+    /// Something else would notice if the source were gone, so its silence means that nothing has changed.
+    vouched: bool,
     problem: Option<String>,
 }
 
@@ -42,7 +44,8 @@ impl Health {
     pub fn staleness(&self) -> Duration {
         let stale = |contact: Arc<Mutex<Contact>>| {
             let contact = lock(&contact);
-            Some(contact.heard.elapsed()).filter(|&age| contact.problem.is_some() || age > contact.patience)
+            Some(contact.heard.elapsed())
+                .filter(|&age| contact.problem.is_some() || !contact.vouched && age > contact.patience)
         };
         lock(&self.0).contacts.iter().filter_map(Weak::upgrade).filter_map(stale).max().unwrap_or_default()
     }
@@ -58,7 +61,7 @@ impl Health {
 
     /// Adds a source, which counts until the returned value is dropped.
     pub(crate) fn track(&self, patience: Duration) -> Tracker {
-        let contact = Arc::new(Mutex::new(Contact { heard: Instant::now(), patience, problem: None }));
+        let contact = Arc::new(Mutex::new(Contact { heard: Instant::now(), patience, vouched: false, problem: None }));
         let mut shared = lock(&self.0);
         shared.contacts.retain(|contact| contact.strong_count() > 0);
         shared.contacts.push(Arc::downgrade(&contact));
@@ -72,12 +75,31 @@ pub(crate) struct Tracker {
     contact: Arc<Mutex<Contact>>,
 }
 
+pub(crate) struct Vouched {
+    contact: Arc<Mutex<Contact>>,
+    delay: Duration,
+}
+
+impl Drop for Vouched {
+    fn drop(&mut self) {
+        let mut contact = lock(&self.contact);
+        contact.vouched = false;
+        contact.heard = contact.heard.max(Instant::now().checked_sub(self.delay).unwrap_or(contact.heard));
+    }
+}
+
 impl Tracker {
     /// The source is current. Returns whether that ends a problem.
     pub fn heard(&self) -> bool {
         let mut contact = lock(&self.contact);
         contact.heard = Instant::now();
         contact.problem.take().is_some()
+    }
+
+    /// Counts the source as current until the result is dropped, by when it may have been gone for `delay`.
+    pub fn vouch(&self, delay: Duration) -> Vouched {
+        lock(&self.contact).vouched = true;
+        Vouched { contact: self.contact.clone(), delay }
     }
 
     /// Returns whether the problem differs from the one before.

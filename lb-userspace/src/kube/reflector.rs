@@ -3,110 +3,56 @@
 //! kube-runtime's watcher holds each page whole, and this decodes objects as their bytes arrive. Listing 10,000 slices
 //! (opt-level 1), a process peaks at 10 MiB here whatever their size. With that watcher it peaks at 13 MiB for 10
 //! endpoints to a slice, 47 MiB for 100, and 71 MiB for 10 in the single page that a server's cache sends. The price is
-//! twice the CPU: 0.8 s against 0.4 s. There, too, one object that does not decode fails its whole listing.
+//! up to twice the CPU. There, too, one object that does not decode fails its whole listing.
 
-use std::{
-    borrow::Cow,
-    error::Error,
-    time::{Duration, Instant},
-};
+use std::time::Duration;
 
-use bytes::Bytes;
-use http::header::ACCEPT;
-use http_body_util::BodyExt;
-use kube::{Client, client::Body};
+use kube::Client;
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::value::RawValue;
-use tokio::{sync::mpsc, time};
+use serde::de::DeserializeOwned;
+use tokio::{
+    sync::mpsc,
+    time::{self, Instant},
+};
 use tracing::{debug, info, warn};
 
 use super::{
     Change, Health, Resource,
+    definition::Definition,
     health::Tracker,
+    pace::Backoff,
+    request::{Failure, Requester},
     split::{LineSplitter, ListSplitter},
+    wire::{Metadata, WatchEvent},
 };
-use crate::model::{Key, intern};
+use crate::model::Key;
 
 /// Objects in a page. Pages are decoded as they arrive, so this bounds the server's memory, not ours.
 const PAGE_SIZE: &str = "500";
-const FIRST_BACKOFF: Duration = Duration::from_millis(100);
-const MAX_BACKOFF: Duration = Duration::from_secs(5);
-/// How often an absent custom resource is looked for, at most.
-const ABSENT_POLL: Duration = Duration::from_secs(10);
 /// A server that is starting forbids everything for a moment, so it takes this many refusals in a row to believe it.
 const REFUSALS: u32 = 5;
 /// A failure that stays the same is logged again after this long.
 const REPEAT_LOG: Duration = Duration::from_secs(60);
-/// The least time that the server gets to gather a page, however short the watch timeout.
-const LIST_PATIENCE: Duration = Duration::from_secs(20);
+/// Only a watch that lasted this long proves the server well: one that ends at once must not be repeated at once.
+const LASTING: Duration = Duration::from_millis(900);
 
-#[derive(Debug, thiserror::Error)]
-enum Failure {
-    #[error("the API server is unreachable ({0}); check that it is up, and its address (--api-server or --kubeconfig)")]
-    Unreachable(String),
-    #[error("the API server was silent for {0:?}; check the network path to it")]
-    Silent(Duration),
-    #[error("the API server answered {}: {}{}", .0.code, .0.message.escape_debug(), .0.remedy())]
-    Refused(Refusal),
-    #[error("the answer is not the JSON of an API server ({0}); check the address (--api-server or --kubeconfig)")]
-    Garbled(#[from] serde_json::Error),
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-struct Refusal {
-    code: u16,
-    message: String,
-}
-
-impl Refusal {
-    fn remedy(&self) -> &'static str {
-        match self.code {
-            401 => "; check the token or client certificate",
-            403 => "; grant list and watch on it, as the ClusterRole in manifests/install.yaml does",
-            _ => "",
-        }
-    }
-}
-
-#[derive(Deserialize)]
-struct Head<'a> {
-    #[serde(borrow)]
-    metadata: Metadata<'a>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Metadata<'a> {
-    #[serde(borrow)]
-    namespace: Cow<'a, str>,
-    #[serde(borrow)]
-    name: Cow<'a, str>,
-    #[serde(borrow)]
-    resource_version: Cow<'a, str>,
-    #[serde(rename = "continue")]
-    next_page: String,
-}
-
-impl Metadata<'_> {
-    fn key(&self) -> Key {
-        Key { namespace: intern(&self.namespace), name: intern(&self.name) }
-    }
-}
-
-#[derive(Deserialize)]
-struct Event<'a> {
-    #[serde(rename = "type")]
-    kind: &'a str,
-    #[serde(borrow)]
-    object: &'a RawValue,
+/// The next request.
+#[derive(Clone)]
+enum Step {
+    /// The first page of a listing of the latest state. An earlier agent's plan may be in the kernel, and a cache could
+    /// be older than that.
+    List,
+    /// A further page, by its token.
+    Continue(String),
+    /// A listing no older than this version. It has no pages, since only then does every server use its cache.
+    ListFromCache(String),
+    /// A watch from this version.
+    Watch(String),
 }
 
 pub(super) struct Reflector<T> {
-    client: Client,
+    requester: Requester,
     resource: Resource,
-    timeout: Duration,
     tracker: Tracker,
     sender: mpsc::Sender<Vec<Change<T>>>,
     pending: Vec<Change<T>>,
@@ -114,8 +60,7 @@ pub(super) struct Reflector<T> {
     known: FxHashMap<Key, u32>,
     listing: u32,
     listed: bool,
-    /// Where to resume watching. `None`: list first.
-    version: Option<String>,
+    step: Step,
 }
 
 impl<T: DeserializeOwned> Reflector<T> {
@@ -126,94 +71,116 @@ impl<T: DeserializeOwned> Reflector<T> {
         health: &Health,
         sender: mpsc::Sender<Vec<Change<T>>>,
     ) -> Self {
-        let timeout = timeout.max(Duration::from_millis(1500));
-        let tracker = health.track(timeout.mul_f32(0.9));
+        let requester = Requester::new(client, timeout);
+        let tracker = health.track(requester.timeout.mul_f32(0.9));
         let (pending, known) = Default::default();
-        Self { client, resource, timeout, tracker, sender, pending, known, listing: 0, listed: false, version: None }
+        Self { requester, resource, tracker, sender, pending, known, listing: 0, listed: false, step: Step::List }
     }
 
     pub async fn run(mut self) {
-        let mut backoff = FIRST_BACKOFF;
+        let (mut backoff, mut definition) = (Backoff::new(self.requester.timeout), Definition::of(&self.resource));
         let (mut logged, mut refusals) = (Instant::now(), 0);
         loop {
-            let (started, resumed) = (Instant::now(), self.version.is_some());
-            let outcome = self.list_and_watch().await;
+            let (started, step) = (Instant::now(), self.step.clone());
+            let outcome = self.take(&step).await;
             self.flush().await;
-            // Only a request that lasted proves the server well: one that ends at once must not be repeated at once.
-            let lasted = started.elapsed() >= Duration::from_millis(900);
-            let mut pause = backoff.mul_f32(rand::random_range(0.5..1.0));
-            backoff = (backoff * 2).min(MAX_BACKOFF);
-            match outcome {
-                Ok(()) if lasted => (backoff, pause) = (FIRST_BACKOFF, Duration::ZERO),
-                Ok(()) => {}
-                Err(Failure::Refused(Refusal { code: 410, .. })) => {
-                    debug!("the history of {} has been compacted; listing again", self.resource.path);
-                    self.version = None;
-                    if resumed {
-                        pause = Duration::ZERO;
-                    }
+            let watched = matches!(step, Step::Watch(_));
+            let lasted = watched && started.elapsed() >= LASTING;
+            if lasted && (outcome.is_ok() || started.elapsed() > 2 * self.requester.timeout) {
+                backoff.reset();
+            }
+            let failure = match outcome {
+                Ok(()) if lasted || !watched => continue,
+                Ok(()) => {
+                    time::sleep(backoff.pause(None)).await;
+                    continue;
                 }
-                Err(Failure::Refused(Refusal { code: 404, .. })) if self.resource.optional => {
+                Err(failure) => failure,
+            };
+            let pause = match (failure.code(), step) {
+                (Some(404), _) if self.resource.optional => {
                     self.list_as_empty().await;
                     self.heard();
-                    pause = ABSENT_POLL.min(self.timeout / 3);
+                    let _current = self.tracker.vouch(Duration::ZERO);
+                    definition.wait(&mut self.requester).await;
+                    continue;
                 }
-                Err(failure) => {
+                (Some(410), Step::Watch(_)) => {
+                    debug!("the history of {} has been compacted; listing again", self.resource.path);
+                    self.list_again();
+                    backoff.before_listing()
+                }
+                // The token has expired, or the server never had our version, as after etcd is restored from a backup.
+                (Some(400 | 410 | 422 | 504), Step::ListFromCache(_)) | (Some(400 | 410), Step::Continue(_)) => {
+                    debug!("listing {} from its start: {failure}", self.resource.path);
+                    self.step = Step::List;
+                    backoff.pause(failure.retry_after())
+                }
+                (code, _) => {
                     let problem = format!("cannot follow {}: {failure}", self.resource.path);
                     if self.tracker.failed(&problem) || logged.elapsed() > REPEAT_LOG {
                         warn!("{problem}. Keeping the last known state, and retrying");
                         logged = Instant::now();
                     }
-                    let forbidden = matches!(failure, Failure::Refused(Refusal { code: 403, .. }));
-                    refusals = if forbidden { REFUSALS.min(refusals + 1) } else { 0 };
+                    refusals = if code == Some(403) { REFUSALS.min(refusals + 1) } else { 0 };
                     if refusals == REFUSALS && self.resource.optional && !self.listed {
                         self.list_as_empty().await;
                     }
+                    backoff.pause(failure.retry_after())
                 }
-            }
+            };
             time::sleep(pause).await;
         }
     }
 
-    async fn list_and_watch(&mut self) -> Result<(), Failure> {
-        let version = match self.version.clone() {
-            Some(version) => version,
-            None => self.list().await?,
-        };
-        self.watch(&version).await
-    }
-
-    async fn list(&mut self) -> Result<String, Failure> {
-        self.listing = self.listing.wrapping_add(1);
-        let patience = self.timeout.max(LIST_PATIENCE);
-        let mut page = String::new();
-        loop {
-            let query = [("limit", PAGE_SIZE), ("continue", &page)];
-            let mut body = self.get(&query, "PartialObjectMetadataList", patience).await?;
-            let mut splitter = ListSplitter::default();
-            while let Some(chunk) = next_chunk(&mut body, patience).await? {
-                let mut outcome = Ok(());
-                splitter.push(&chunk, |item| match serde_json::from_slice::<Head>(item) {
-                    Ok(head) => self.put(head.metadata.key(), item),
-                    Err(error) => outcome = Err(error),
-                });
-                outcome?;
-                self.flush().await;
+    /// Makes one request. If it fails, the same step is taken again, unless something has set another.
+    async fn take(&mut self, step: &Step) -> Result<(), Failure> {
+        if matches!(step, Step::List | Step::ListFromCache(_)) {
+            self.listing = self.listing.wrapping_add(1);
+        }
+        match step {
+            Step::List => self.list(&[("limit", PAGE_SIZE)]).await,
+            Step::Continue(page) => self.list(&[("limit", PAGE_SIZE), ("continue", page)]).await,
+            Step::ListFromCache(version) => {
+                self.list(&[("resourceVersion", version), ("resourceVersionMatch", "NotOlderThan")]).await
             }
-            let envelope = splitter.into_envelope();
-            let metadata = serde_json::from_slice::<Head>(&envelope)?.metadata;
-            if metadata.next_page.is_empty() {
-                self.finish_listing().await;
-                self.heard();
-                self.tracker.count(|counts| counts.listings += 1);
-                return Ok(self.version.insert(metadata.resource_version.into_owned()).clone());
-            }
-            page = metadata.next_page;
+            Step::Watch(version) => self.watch(version).await,
         }
     }
 
+    fn list_again(&mut self) {
+        if let Step::Watch(version) = &mut self.step {
+            self.step = Step::ListFromCache(std::mem::take(version));
+        }
+    }
+
+    async fn list(&mut self, query: &[(&str, &str)]) -> Result<(), Failure> {
+        let mut answer = self.requester.list(&self.resource, query).await?;
+        let mut splitter = ListSplitter::default();
+        while let Some(chunk) = answer.next_chunk().await? {
+            let mut outcome = Ok(());
+            splitter.push(&chunk, |item| match Metadata::of_object(item) {
+                Ok(metadata) => self.put(metadata.key(), item),
+                Err(error) => outcome = Err(error),
+            });
+            outcome?;
+            self.flush().await;
+        }
+        let envelope = splitter.into_envelope();
+        let metadata = Metadata::of_list(&envelope)?;
+        if !metadata.next_page.is_empty() {
+            self.step = Step::Continue(metadata.next_page);
+            return Ok(());
+        }
+        self.finish_listing().await;
+        self.heard();
+        self.tracker.count(|counts| counts.listings += 1);
+        self.step = Step::Watch(metadata.resource_version.into_owned());
+        Ok(())
+    }
+
     async fn list_as_empty(&mut self) {
-        self.version = None;
+        self.step = Step::List;
         if !self.listed || !self.known.is_empty() {
             self.listing = self.listing.wrapping_add(1);
             self.finish_listing().await;
@@ -229,18 +196,11 @@ impl<T: DeserializeOwned> Reflector<T> {
     }
 
     async fn watch(&mut self, version: &str) -> Result<(), Failure> {
-        // The server is asked to end the watch before our deadline, which tells a quiet cluster from a dead path.
-        let seconds = self.timeout.mul_f32(rand::random_range(0.6..0.8)).as_secs().max(1).to_string();
-        let query = [
-            ("watch", "true"),
-            ("allowWatchBookmarks", "true"),
-            ("resourceVersion", version),
-            ("timeoutSeconds", &seconds),
-        ];
-        let mut body = self.get(&query, "PartialObjectMetadata", self.timeout).await?;
+        let mut answer = self.requester.watch(&self.resource, version).await?;
         self.heard();
+        let _current = answer.pinged.then(|| self.tracker.vouch(self.requester.timeout));
         let mut splitter = LineSplitter::default();
-        while let Some(chunk) = next_chunk(&mut body, self.timeout).await? {
+        while let Some(chunk) = answer.next_chunk().await? {
             let mut outcome = Ok(());
             splitter.push(&chunk, |line| {
                 if outcome.is_ok() && !line.trim_ascii().is_empty() {
@@ -248,20 +208,26 @@ impl<T: DeserializeOwned> Reflector<T> {
                 }
             });
             // After an error in the stream, only a listing can tell what was missed.
-            outcome.inspect_err(|_| self.version = None)?;
+            outcome.inspect_err(|failure| {
+                // A server that is starting says 429, and has lost nothing.
+                if failure.code() != Some(429) {
+                    self.list_again();
+                }
+            })?;
             self.heard();
             self.flush().await;
         }
+        self.heard();
         Ok(())
     }
 
     fn event(&mut self, line: &[u8]) -> Result<(), Failure> {
-        let event: Event = serde_json::from_slice(line)?;
+        let event: WatchEvent = serde_json::from_slice(line)?;
         let object = event.object.get();
         if event.kind == "ERROR" {
             return Err(Failure::Refused(serde_json::from_str(object)?));
         }
-        let metadata = serde_json::from_str::<Head>(object)?.metadata;
+        let metadata = Metadata::of_object(object.as_bytes())?;
         match event.kind {
             "ADDED" | "MODIFIED" => self.put(metadata.key(), object.as_bytes()),
             "DELETED" => {
@@ -270,7 +236,7 @@ impl<T: DeserializeOwned> Reflector<T> {
             }
             _ => {}
         }
-        self.version = Some(metadata.resource_version.into_owned());
+        self.step = Step::Watch(metadata.resource_version.into_owned());
         Ok(())
     }
 
@@ -299,43 +265,4 @@ impl<T: DeserializeOwned> Reflector<T> {
             info!("following {} again", self.resource.path);
         }
     }
-
-    async fn get(&mut self, query: &[(&str, &str)], partial_kind: &str, patience: Duration) -> Result<Body, Failure> {
-        let Resource { path, labels, fields, metadata_only, .. } = &self.resource;
-        let query = form_urlencoded::Serializer::new(String::new())
-            .extend_pairs(query.iter().filter(|(_, value)| !value.is_empty()))
-            .extend_pairs([("labelSelector", labels), ("fieldSelector", fields)].iter().filter(|(_, v)| !v.is_empty()))
-            .finish();
-        let accept = match metadata_only {
-            true => format!("application/json;as={partial_kind};g=meta.k8s.io;v=v1,application/json"),
-            false => "application/json".to_owned(),
-        };
-        let request = http::Request::get(format!("{path}?{query}")).header(ACCEPT, accept).body(Body::empty());
-        let response = within(patience, self.client.send(request.map_err(unreachable)?)).await?;
-        let code = response.status();
-        if code.is_success() {
-            return Ok(response.into_body());
-        }
-        let text = within(patience, response.into_body().collect_bytes()).await?;
-        let message = match serde_json::from_slice::<Refusal>(&text) {
-            Ok(status) => status.message,
-            Err(_) => code.canonical_reason().unwrap_or_default().to_owned(),
-        };
-        Err(Failure::Refused(Refusal { code: code.as_u16(), message }))
-    }
-}
-
-async fn next_chunk(body: &mut Body, patience: Duration) -> Result<Option<Bytes>, Failure> {
-    let frame = within(patience, async { body.frame().await.transpose() }).await?;
-    Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
-}
-
-async fn within<T>(patience: Duration, step: impl Future<Output = kube::Result<T>>) -> Result<T, Failure> {
-    time::timeout(patience, step).await.map_err(|_| Failure::Silent(patience))?.map_err(unreachable)
-}
-
-/// The innermost cause is the one that says something: "connection refused", "invalid peer certificate".
-fn unreachable(error: impl Error + 'static) -> Failure {
-    let causes = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
-    Failure::Unreachable(causes.last().map(ToString::to_string).unwrap_or_default())
 }

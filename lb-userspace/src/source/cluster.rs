@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 use tracing::{info, warn};
 
 use super::{
-    Sink,
+    Roster, RosterNodes, Sink,
     decode::{DecodedNode, DecodedService, DecodedSlice, HEADLESS_LABEL},
     gateway_feed::GatewayFeed,
 };
@@ -28,21 +28,24 @@ pub(super) struct Cluster {
     slices: Watch<DecodedSlice>,
     own_node: Watch<DecodedNode>,
     other_nodes: Option<OtherNodes>,
+    roster: Roster,
     gateways: GatewayFeed,
     /// The kinds that have yet to be listed once.
     awaited: Vec<Kind>,
 }
 
-/// The watch on all Nodes, which runs only while the plan needs it.
+/// The watch on all Nodes, which runs only while the plan or the roster needs it.
 struct OtherNodes {
     watch: Watch<DecodedNode>,
     kept: NodeNeeds,
+    /// `None` if it was started with nobody subscribed to the roster.
+    for_roster: Option<RosterNodes>,
     /// Until it has listed: the Nodes that an earlier watch left, and this one has not confirmed.
     unconfirmed: Option<FxHashSet<Arc<str>>>,
 }
 
 impl Cluster {
-    pub fn start(client: Client, settings: &Settings, health: &Health) -> Self {
+    pub fn start(client: Client, settings: &Settings, health: &Health, roster: Roster) -> Self {
         let timeout = settings.watch_timeout;
         let slices = Resource::new("/apis/discovery.k8s.io/v1/endpointslices").labels(format!("!{HEADLESS_LABEL}"));
         let own_node = Resource::new(NODES).fields(format!("metadata.name={}", settings.node_name));
@@ -51,6 +54,7 @@ impl Cluster {
             slices: Watch::start(&client, slices, timeout, health),
             own_node: Watch::start(&client, own_node, timeout, health),
             other_nodes: None,
+            roster,
             gateways: GatewayFeed::start(&client, timeout, health),
             awaited: vec![Kind::Service, Kind::EndpointSlice, Kind::Node],
             health: health.clone(),
@@ -71,9 +75,10 @@ impl Cluster {
 
     /// Waits for changes and takes them in. Cancel-safe.
     pub async fn advance(&mut self, sink: &mut impl Sink) {
+        let keeps_roster = self.keeps_roster();
         let other_nodes = async {
             match &mut self.other_nodes {
-                Some(nodes) => nodes.advance(sink).await,
+                Some(nodes) => nodes.advance(sink, &self.roster).await,
                 None => std::future::pending().await,
             }
         };
@@ -91,6 +96,7 @@ impl Cluster {
                 }
             }
             () = other_nodes => {}
+            () = self.roster.wish_changed(keeps_roster) => {}
             changes = self.gateways.next(self.awaited.is_empty()) => self.gateways.take(changes, sink),
         }
         self.follow_needs(sink);
@@ -106,6 +112,10 @@ impl Cluster {
         }
     }
 
+    fn keeps_roster(&self) -> bool {
+        self.other_nodes.as_ref().is_some_and(|nodes| nodes.for_roster.is_some())
+    }
+
     /// Starts, widens or ends the watch on all Nodes.
     pub fn follow_needs(&mut self, sink: &mut impl Sink) {
         // Needs grow all through the first listing, and each growth would list the Nodes again.
@@ -114,28 +124,42 @@ impl Cluster {
         }
         let needs = sink.planner().node_needs();
         let known = |planner: &Planner| planner.other_nodes().cloned().collect::<FxHashSet<_>>();
+        let wants_roster = self.roster.is_wanted();
+        if let Some(nodes) = &mut self.other_nodes
+            && nodes.for_roster.take_if(|_| !wants_roster).is_some()
+        {
+            self.roster.publish(None);
+        }
+        let wanted = wants_roster || !needs.is_empty();
         match &self.other_nodes {
-            None if needs.is_empty() => {}
-            Some(_) if needs.is_empty() => {
+            None if !wanted => {}
+            Some(_) if !wanted => {
                 info!("no longer watching all Nodes");
                 self.other_nodes = None;
                 forget(known(sink.planner()), sink);
             }
-            Some(nodes) if nodes.kept.covers(&needs) => {}
+            Some(nodes) if nodes.kept.covers(&needs) && self.keeps_roster() == wants_roster => {}
             _ => {
                 info!(labels = ?needs.labels, addresses = needs.addresses, "watching all Nodes");
-                let resource =
-                    if needs.addresses { Resource::new(NODES) } else { Resource::new(NODES).metadata_only() };
+                let resource = if needs.addresses || wants_roster {
+                    Resource::new(NODES)
+                } else {
+                    Resource::new(NODES).metadata_only()
+                };
                 let watch = Watch::start(&self.client, resource, self.timeout, &self.health);
-                self.other_nodes = Some(OtherNodes { watch, kept: needs, unconfirmed: Some(known(sink.planner())) });
+                let for_roster = wants_roster.then(RosterNodes::new);
+                self.other_nodes =
+                    Some(OtherNodes { watch, kept: needs, for_roster, unconfirmed: Some(known(sink.planner())) });
             }
         }
     }
 }
 
 impl OtherNodes {
-    async fn advance(&mut self, sink: &mut impl Sink) {
+    async fn advance(&mut self, sink: &mut impl Sink, roster: &Roster) {
+        let mut roster_changed = false;
         for change in self.watch.next().await {
+            roster_changed |= self.for_roster.as_mut().is_some_and(|nodes| enrol(nodes, &change));
             match change {
                 Change::Put(key, _) | Change::Delete(key) if *key.name == *sink.planner().settings().node_name => {}
                 Change::Put(key, node) => {
@@ -148,6 +172,21 @@ impl OtherNodes {
                 Change::Listed => forget(self.unconfirmed.take().unwrap_or_default(), sink),
             }
         }
+        if roster_changed && self.unconfirmed.is_none() {
+            roster.publish(self.for_roster.clone());
+        }
+    }
+}
+
+/// Returns whether the change is news. Most are heartbeats.
+fn enrol(nodes: &mut RosterNodes, change: &Change<DecodedNode>) -> bool {
+    match change {
+        Change::Put(key, node) => {
+            let node = Arc::new(node.for_roster());
+            nodes.insert(key.name.clone(), node.clone()) != Some(node)
+        }
+        Change::Delete(key) => nodes.remove(&key.name).is_some(),
+        Change::Listed => true,
     }
 }
 

@@ -7,12 +7,15 @@ mod gateway_feed;
 mod gateway_watch;
 mod manifest;
 mod origin;
+mod roster;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use decode::DecodedNode;
 pub use decode::PROXY_NAME_LABEL;
 pub use gateway_watch::{GatewayChange, GatewayWatch};
 pub use manifest::{MAX_MANIFEST_BYTES, Manifest, defined_again, manifest_files};
 pub(crate) use origin::{Sink, Source};
+pub(crate) use roster::{Roster, RosterNode, RosterNodes};
 
 pub use crate::released::source::*;

@@ -5,10 +5,10 @@ use futures::FutureExt;
 use kube::Client;
 use tracing::info;
 
-use super::{cluster::Cluster, files::Files};
+use super::{Roster, cluster::Cluster, files::Files};
 use crate::{
     config::Settings,
-    kube::{Health, client_config, client_for},
+    kube::{Health, agent_client, client_config},
     model::Key,
     plan::{Kind, Object, Planner},
 };
@@ -35,13 +35,20 @@ enum Origin {
 
 impl Source {
     /// With `resuming`, files count as listed only once every one of them parses.
-    pub async fn start(settings: &Settings, resuming: bool, health: &Health, sink: &mut impl Sink) -> Result<Self> {
+    pub async fn start(
+        settings: &Settings,
+        resuming: bool,
+        health: &Health,
+        roster: Roster,
+        sink: &mut impl Sink,
+    ) -> Result<Self> {
         if !settings.manifests.is_empty() {
             return Ok(Self(Origin::Files(Files::start(settings.manifests.clone(), resuming, health, sink)?.into())));
         }
         let config = client_config(settings.kubeconfig.as_deref(), settings.api_server.as_deref()).await?;
         info!("reading Services from the API server at {}", config.cluster_url);
-        Ok(Self(Origin::Cluster(Cluster::start(client_for(config)?, settings, health).into())))
+        let client = agent_client(config, settings.watch_timeout)?;
+        Ok(Self(Origin::Cluster(Cluster::start(client, settings, health, roster).into())))
     }
 
     /// `None` for files.

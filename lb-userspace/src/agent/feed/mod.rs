@@ -17,7 +17,7 @@ use crate::{
     config::Settings,
     kube::{ApiThread, Health},
     plan::{Notice, Owner},
-    source::Source,
+    source::{Roster, Source},
 };
 
 /// The agent's end of the source. Dropping it ends the source.
@@ -25,6 +25,7 @@ pub struct Feed {
     batches: mpsc::Receiver<Batch>,
     commands: mpsc::UnboundedSender<Command>,
     health: Health,
+    roster: Roster,
     _thread: ApiThread,
 }
 
@@ -50,9 +51,10 @@ impl Feed {
         let (batch_sender, batches) = mpsc::channel(1);
         let (commands, command_receiver) = mpsc::unbounded_channel();
         let (outcome_sender, outcome) = std::sync::mpsc::channel();
-        let shared = health.clone();
+        let roster = Roster::default();
+        let (its_health, its_roster) = (health.clone(), roster.clone());
         thread.handle().spawn(async move {
-            match Worker::start(settings, resuming, &shared).await {
+            match Worker::start(settings, resuming, &its_health, its_roster).await {
                 Ok(worker) => {
                     outcome_sender.send(Ok(())).ok();
                     worker.run(batch_sender, command_receiver).await;
@@ -61,7 +63,7 @@ impl Feed {
             }
         });
         outcome.recv().context("the source failed to start")??;
-        Ok(Self { batches, commands, health, _thread: thread })
+        Ok(Self { batches, commands, health, roster, _thread: thread })
     }
 
     /// The next changes, as soon as there are any. Those that come while the caller is busy are merged. Cancel-safe.
@@ -79,6 +81,10 @@ impl Feed {
         self.commands.send(Command::Report(owner.clone(), notice)).ok();
     }
 
+    pub(crate) fn roster(&self) -> Roster {
+        self.roster.clone()
+    }
+
     pub fn health(&self) -> Health {
         self.health.clone()
     }
@@ -91,9 +97,9 @@ struct Worker {
 }
 
 impl Worker {
-    async fn start(settings: Arc<Settings>, resuming: bool, health: &Health) -> Result<Self> {
+    async fn start(settings: Arc<Settings>, resuming: bool, health: &Health, roster: Roster) -> Result<Self> {
         let mut state = State::new(settings.clone());
-        let source = Source::start(&settings, resuming, health, &mut state).await?;
+        let source = Source::start(&settings, resuming, health, roster, &mut state).await?;
         Ok(Self { recorder: Recorder::start(source.client()), source, state })
     }
 

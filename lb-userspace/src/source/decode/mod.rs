@@ -10,6 +10,6 @@ mod spelling;
 pub(super) use document::{Id, Outcome, decode};
 pub(super) use fields::HEADLESS_LABEL;
 pub use fields::PROXY_NAME_LABEL;
-pub(super) use node::DecodedNode;
+pub(crate) use node::DecodedNode;
 pub(super) use service::DecodedService;
 pub(super) use slice::DecodedSlice;

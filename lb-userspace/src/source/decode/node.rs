@@ -8,13 +8,14 @@ use super::fields::*;
 use crate::{
     model::{intern, parse_cidr},
     plan::{Node, NodeNeeds},
+    source::RosterNode,
 };
 
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 
 #[derive(Deserialize)]
 #[serde(expecting = "a Node")]
-pub(in crate::source) struct DecodedNode {
+pub(crate) struct DecodedNode {
     metadata: NodeMetadata,
     spec: Option<Spec>,
     status: Option<NodeStatus>,
@@ -35,6 +36,7 @@ struct Spec {
     #[serde(rename = "podCIDRs")]
     pod_cidrs: List<Scalar<String>>,
     taints: List<Taint>,
+    unschedulable: Field<bool>,
 }
 
 #[derive(Deserialize)]
@@ -58,20 +60,36 @@ struct NodeAddress {
 
 impl DecodedNode {
     pub fn whole(mut self) -> Arc<Node> {
+        let leaving = self.is_leaving();
         let spec = self.spec.take().unwrap_or_default();
         let cidrs = spec.pod_cidrs.filter(|list| !list.is_empty()).unwrap_or_else(|| Vec::from_iter(spec.pod_cidr));
-        let tainted = items(spec.taints).any(|taint| value(taint.key).is_some_and(|key| key == AUTOSCALER_TAINT));
         Arc::new(Node {
             labels: self.labels(|_| true),
             addresses: self.addresses(),
             pod_cidrs: cidrs.iter().filter_map(|text| parse_cidr(&text.0)).collect(),
-            leaving: tainted || self.metadata.deletion_timestamp.is_some(),
+            leaving,
         })
     }
 
     pub fn trimmed(self, needs: &NodeNeeds) -> Arc<Node> {
         let addresses = if needs.addresses { self.addresses() } else { Box::default() };
         Arc::new(Node { labels: self.labels(|key| needs.labels.contains(key)), addresses, ..Node::default() })
+    }
+
+    pub fn for_roster(&self) -> RosterNode {
+        let cordoned = self.spec.as_ref().is_some_and(|spec| matches!(spec.unschedulable, Some(Scalar(true))));
+        let labels = self.metadata.labels.iter().flatten().map(|(key, value)| (key.clone(), value.0.clone()));
+        RosterNode {
+            labels: labels.collect(),
+            address: self.addresses().first().copied(),
+            draining: cordoned || self.is_leaving(),
+        }
+    }
+
+    fn is_leaving(&self) -> bool {
+        let mut taints = self.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+        self.metadata.deletion_timestamp.is_some()
+            || taints.any(|taint| taint.key.as_ref().is_some_and(|key| key.0 == AUTOSCALER_TAINT))
     }
 
     fn labels(&self, wanted: impl Fn(&str) -> bool) -> Box<[(Arc<str>, Arc<str>)]> {

@@ -70,12 +70,17 @@ fn an_address_fails_over_and_outlasts_an_api_outage_and_an_upgrade() {
     wait_until("the leader alone to watch pools", || open_watches(lab.api(), "addresspools") == 1);
     assert_eq!(announcements(lab.node(1))["members"], json!([]), "with no address there is no membership");
 
+    let node_watches = open_watches(lab.api(), "nodes") + 3;
+    lab.service("near").tcp(80).annotation("fairlead.dev/topology-keys", "rack").apply();
+    wait_until("each agent to watch all Nodes", || open_watches(lab.api(), "nodes") == node_watches);
+
     let web = Balanced::new(&lab, lab.service("web").tcp(80).udp(80).backends(&pods));
     // With no usable key there is still one owner, and the agents say what is lacking.
     lab.nodes().iter().for_each(|node| node.agent().wait_for_log("L2 addresses will not fail over"));
     let owners = web.vips.map(|vip| (vip.ip(), neighbour.announcer(vip.ip(), |_| true)));
     lab.api().delete(&secret);
     wait_all_members(&lab);
+    wait_until("announcing to share that watch", || open_watches(lab.api(), "nodes") == node_watches);
     for (vip, (address, owner)) in web.vips.into_iter().zip(owners) {
         assert_eq!(lab.client().speakers(Tcp, vip, 60), ["on-n1", "on-n2", "on-n3"]);
         assert_eq!(routers_choice(&lab, &neighbour, address), Some(owner));

@@ -5,5 +5,6 @@ mod command;
 mod differential;
 mod drift;
 mod locality;
+mod polite;
 mod relay;
 mod watches;

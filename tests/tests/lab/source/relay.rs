@@ -6,7 +6,7 @@ use std::{
     path::PathBuf,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicBool, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
     },
     thread,
 };
@@ -25,6 +25,7 @@ struct Shared {
     /// Each client's socket, and whether what it is sent gets lost.
     connections: Mutex<Vec<(TcpStream, Arc<AtomicBool>)>>,
     cut: AtomicBool,
+    reads: Arc<AtomicUsize>,
     closed: AtomicBool,
 }
 
@@ -42,6 +43,11 @@ impl Relay {
             })
         });
         Self { shared, address, host, kubeconfig: api.kubeconfig_for(address, api.admin_token()) }
+    }
+
+    /// How many times either end has sent something.
+    pub fn exchanges(&self) -> usize {
+        self.shared.reads.load(SeqCst)
     }
 
     /// Stops relaying on the open connections, without closing them. New ones work.
@@ -83,11 +89,12 @@ impl Shared {
         }
         let (server, stalled) = (TcpStream::connect(server)?, Arc::<AtomicBool>::default());
         for (mut from, mut to) in [(client.try_clone()?, server.try_clone()?), (server, client.try_clone()?)] {
-            let stalled = stalled.clone();
+            let (stalled, reads) = (stalled.clone(), self.reads.clone());
             to.set_nodelay(true)?;
             thread::spawn(move || {
                 let mut buffer = [0; 16384];
                 while let Ok(length @ 1..) = from.read(&mut buffer) {
+                    reads.fetch_add(1, SeqCst);
                     if !stalled.load(SeqCst) && to.write_all(&buffer[..length]).is_err() {
                         break;
                     }

@@ -16,8 +16,8 @@ use super::relay::Relay;
 const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
 
 /// A feed, and what its batches add up to.
-struct Follower {
-    feed: Feed,
+pub(super) struct Follower {
+    pub feed: Feed,
     runtime: Runtime,
     plans: BTreeMap<String, Arc<ServicePlan>>,
     node: NodeFacts,
@@ -29,6 +29,10 @@ impl Follower {
     /// Returns with the first complete batch applied.
     fn start(api: &ApiServer, kubeconfig: PathBuf, node: &str) -> Self {
         let settings = Settings { node_name: node.into(), kubeconfig: Some(kubeconfig), ..Settings::default() };
+        Self::with(api, settings)
+    }
+
+    pub fn with(api: &ApiServer, settings: Settings) -> Self {
         let feed = api.host().run(|| Feed::start(settings.into())).unwrap();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
         let (plans, node, peers, trigger_times) = Default::default();
@@ -38,7 +42,7 @@ impl Follower {
     }
 
     #[track_caller]
-    fn until(&mut self, what: &str, done: impl Fn(&Self) -> bool) {
+    pub fn until(&mut self, what: &str, done: impl Fn(&Self) -> bool) {
         while !done(self) {
             let batch = self.runtime.block_on(async { timeout(PATIENCE, self.feed.next()).await }).expect(what);
             assert!(batch.complete || batch.changes.is_empty());
@@ -56,19 +60,19 @@ impl Follower {
         }
     }
 
-    fn backends(&self, service: &str) -> Vec<String> {
+    pub fn backends(&self, service: &str) -> Vec<String> {
         let backends = self.plans.get(service).into_iter().flat_map(|plan| &plan.frontends[0].internal.backends);
         backends.map(|backend| backend.address.ip().to_string()).collect()
     }
 }
 
-fn service(name: &str, annotations: Value) -> Value {
+pub(super) fn service(name: &str, annotations: Value) -> Value {
     let metadata = json!({"name": name, "namespace": "default", "annotations": annotations});
     json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": {"ports": [{"port": 80}]}})
 }
 
 /// Endpoint `n` is at 10.244.0.n, on the node `n<n>`.
-fn slice(name: &str, service: &str, endpoints: &[u8]) -> Value {
+pub(super) fn slice(name: &str, service: &str, endpoints: &[u8]) -> Value {
     let endpoints =
         endpoints.iter().map(|n| json!({"addresses": [format!("10.244.0.{n}")], "nodeName": format!("n{n}")}));
     json!({
