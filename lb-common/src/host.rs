@@ -25,7 +25,7 @@ pub struct Params {
     pub tunnel_port: u32,
     /// Whether pods' TCP is balanced at `connect`.
     pub pod_sockets: u32,
-    /// As many as could ever be online.
+    /// The CPUs that have counters of their own: as many as could ever be online, up to a limit.
     pub cpus: u32,
 }
 

@@ -65,6 +65,17 @@ macro_rules! shared_word {
 shared_word!(Shared32, u32, AtomicU32);
 shared_word!(Shared64, u64, AtomicU64);
 
+#[cfg(target_arch = "bpf")]
+impl Shared64 {
+    /// Adds in one indivisible step.
+    #[inline(always)]
+    pub fn add(&self, amount: u64) {
+        use core::intrinsics::{AtomicOrdering::Relaxed, atomic_xadd};
+        // SAFETY: the cell is valid and aligned.
+        unsafe { atomic_xadd::<u64, u64, { Relaxed }>(self.0.get(), amount) };
+    }
+}
+
 /// Keeps loads in order, and stores in order. x86-64 does so anyway, and so do the agent's own loads and stores.
 #[inline(always)]
 pub fn fence() {

@@ -7,6 +7,10 @@ use bytemuck::Zeroable;
 
 use crate::shared::Shared64;
 
+/// The most CPUs that get counts of their own. Any more share them, or the array would take a MiB for each.
+#[doc(hidden)]
+pub const MAX_CPUS: u32 = 64;
+
 const PAGE: u32 = 256;
 const ROWS: u32 = 3;
 

@@ -199,8 +199,11 @@ fn redirect<H: Hook>(hook: H, packet: &Packet, flow: &Flow, next: next_hop::Cach
     {
         return Err(UNDECIDED);
     }
-    let verdict =
-        transmit::translate_or_encapsulate(hook, packet, flow, family).and_then(|()| transmit::transmit(hook, hop));
+    let rewritten = transmit::translate_or_encapsulate(hook, packet, flow, family);
+    if rewritten.is_none() && transmit::may_lack_headroom::<H>(flow) {
+        return Ok(H::NEXT);
+    }
+    let verdict = rewritten.and_then(|()| transmit::transmit(hook, hop));
     Ok(finish::<H>(verdict.filter(|_| next.is_intact()), flow, packet.length))
 }
 
@@ -247,9 +250,11 @@ fn without_flow<H: Hook>(hook: H, packet: &Packet, now: u64) -> Decision {
             {
                 return decision;
             }
-            let is_hosts =
-                || skb.is_from_this_host() && maps::live().is_some_and(|live| live.destinations.may_hold(&tuple.dst));
-            packet.opens() && (foreign::is_from_contested_port(&Glance, tuple) || (is_hosts() && has_frontend()))
+            // The host's packets are balanced here, and a forwarded one from the middle of a flow is a stray.
+            (packet.opens() && foreign::is_from_contested_port(&Glance, tuple))
+                || (packet.opens() == skb.is_from_this_host()
+                    && maps::live().is_some_and(|live| live.destinations.may_hold(&tuple.dst))
+                    && has_frontend())
         }
     };
     if may_be_ours { Err(Hint::NO_FLOW) } else { Ok(H::NEXT) }

@@ -186,6 +186,9 @@ fn unwrap<H: Hook>(hook: H, arrival: &mut Arrival, packet: &mut Packet, quotatio
     if packet.is(Shape::FRAGMENT) {
         follow_first_fragment(arrival, packet)?;
     }
+    if H::IS_EGRESS && arrival.hint == Hint::NO_FLOW && !packet.opens() && has_met_ingress(skb, arrival, packet) {
+        arrival.via |= Via::STRAY;
+    }
     // No NAT rule took a stray packet while it crossed the stack, so its connection is gone.
     if H::IS_EGRESS && arrival.came(Via::STRAY) && frontend_of(&packet.tuple).is_some() {
         return Err(Stop::refuse(Reason::NoFlow));
@@ -194,6 +197,15 @@ fn unwrap<H: Hook>(hook: H, arrival: &mut Arrival, packet: &mut Packet, quotatio
         return Err(path::UNDEFINED_PORT);
     }
     Ok(())
+}
+
+global! {
+    /// At egress: whether the packet has been routed here from one of our hooks.
+    fn has_met_ingress(skb: Skb, arrival: &Arrival, packet: &Packet) -> bool {
+        // A bridged pod's packet names the bridge as its way in.
+        let is_hooked = maps::device(skb.came_by()).is_some() || address_is(&packet.tuple.src, AddressFlags::POD);
+        is_hooked && !arrival.came(Via::HOST) && !arrival.on(DeviceFlags::POD)
+    }
 }
 
 /// In XDP: opens the flow of a SYN that is likely new, without looking for one first. False if that came to nothing.

@@ -4,7 +4,8 @@ use aya_log_ebpf::info;
 use lb_common::{
     internal::protocol::Direction,
     observe::{DropEvent, Hook as Place, Reason, Totals},
-    traffic::{Count, Row, position},
+    shared::Shared64,
+    traffic::{Count, MAX_CPUS, Row, position},
     tuple::{Addr, Tuple},
 };
 
@@ -36,7 +37,7 @@ pub fn translated(hook: Place, service: Service, direction: Direction, length: u
     }
     count(|totals| &mut totals.packets[hook as usize]);
     if let Some(count) = count_event(service, Row(direction as u32)) {
-        count.bytes.set(count.bytes.get() + u64::from(length));
+        add(&count.bytes, length.into());
     }
 }
 
@@ -47,9 +48,21 @@ pub fn connection(service: Service) {
 
 #[inline(always)]
 fn count_event(service: Service, row: Row) -> Option<&'static Count> {
-    let count = maps::TRAFFIC.get(position(service.0, row, helper!(bpf_get_smp_processor_id()), param!(cpus)))?;
-    count.events.set(count.events.get() + 1);
+    let cpu = helper!(bpf_get_smp_processor_id());
+    let cpu = if cpus_share_counts() { cpu % MAX_CPUS } else { cpu };
+    let count = maps::TRAFFIC.get(position(service.0, row, cpu, param!(cpus)))?;
+    add(&count.events, 1);
     Some(count)
+}
+
+#[inline(always)]
+fn cpus_share_counts() -> bool {
+    param!(cpus) == MAX_CPUS
+}
+
+#[inline(always)]
+fn add(count: &Shared64, amount: u64) {
+    if cpus_share_counts() { count.add(amount) } else { count.set(count.get() + amount) }
 }
 
 #[inline(always)]

@@ -62,6 +62,8 @@ bitflags! {
         const MASQUERADE = 1 << 26;
         /// Its [`Details`](super::record::Details) are its own. Otherwise they may be an earlier flow's.
         const DETAILED = 1 << 27;
+        /// Its client has completed a handshake before, so this one is unlikely to be forged.
+        const PROVEN = 1 << 28;
     }
 }
 

@@ -43,6 +43,8 @@ bitflags! {
         /// The family has a default route, so the host can send to any frontend.
         const DEFAULT_ROUTE_V4 = 1 << 4;
         const DEFAULT_ROUTE_V6 = 1 << 5;
+        /// SNAT may go on to the host's ports once its own are in use, so the host's connections to endpoints get flows.
+        const SHARES_PORTS = 1 << 6;
     }
 }
 

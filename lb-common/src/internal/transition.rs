@@ -4,7 +4,27 @@ use super::{
     flags::TcpFlags,
     protocol::{Direction, Protocol},
 };
-use crate::flow::{HALF_CLOSED_SECONDS, Path, State, TRANSIENT_SECONDS, UNANSWERED_SECONDS};
+use crate::flow::{HALF_CLOSED_SECONDS, Path, Record, State, TRANSIENT_SECONDS, Traits, UNANSWERED_SECONDS};
+
+/// A UDP flow is taken for a lookup, and not a stream, until it has had a packet this long after its first. So it is in
+/// conntrack.
+pub const BRIEF_SECONDS: u32 = 2;
+
+#[doc(hidden)]
+impl Record {
+    /// Whether it is UDP that had lived only briefly by the tick `until`.
+    #[inline(always)]
+    pub fn is_brief(&self, until: u32, hz: u32) -> bool {
+        Traits(self.traits.get()).kind().transport().is_some_and(Protocol::is_connectionless)
+            && (until.wrapping_sub(self.opened.get()) < BRIEF_SECONDS * hz)
+    }
+
+    /// Whether a newcomer may take its place when there is no other room.
+    #[inline(always)]
+    pub fn may_give_way(&self, state: State, hz: u32) -> bool {
+        state.evictable() || self.is_brief(self.touched.get(), hz)
+    }
+}
 
 #[doc(hidden)]
 impl State {

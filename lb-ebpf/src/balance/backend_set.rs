@@ -33,6 +33,11 @@ impl Member {
         cell::<Cell>(self.0.get()).map(|cell| &cell.endpoint)
     }
 
+    #[inline(always)]
+    pub fn is_local(self) -> bool {
+        self.endpoint().is_some_and(is_local)
+    }
+
     /// The address of its Node, if that is known. Only a set with a Maglev table has those.
     #[inline(always)]
     pub fn node(self, set: Blob) -> Option<&'static Addr> {
@@ -92,6 +97,16 @@ global! {
 pub fn find(set: Blob, backend: &Endpoint) -> Option<Member> {
     let (high, low) = backend.address.halves();
     set_floor(set, high, low, backend.port).filter(|member| member.endpoint().is_some_and(|found| found.is(backend)))
+}
+
+/// The backend itself if it is a member on this node, else one beside it that is. A node's pods have neighbouring addresses.
+#[inline(always)]
+pub fn nearest_local(set: Blob, backend: &Endpoint) -> Option<Member> {
+    let (high, low) = backend.address.halves();
+    let floor = set_floor(set, high, low, backend.port);
+    let next = floor.map_or(0, |floor| floor.0.get() - set.0);
+    let above = || Member::of(set, next).filter(|_| header(set).is_some_and(|header| next < header.members));
+    floor.filter(|member| member.is_local()).or_else(|| above().filter(|member| member.is_local()))
 }
 
 /// The flags of the interval that an address lies in.

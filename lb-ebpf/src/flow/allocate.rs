@@ -1,15 +1,17 @@
 //! Finding a record for a new flow, with no free list and no sweeper.
 
 use lb_common::{
-    flow::{Path, Record, Word},
+    flow::{Record, Traits, Word},
     hash::Hash,
     index::Bucket,
+    internal::flags::FlowFlags,
     table::{Place, Table},
     tuple::Tuple,
 };
 
 use super::{
     Flow, Handle,
+    share::{self, Part, Tally},
     table::{self, Flows},
 };
 use crate::{kernel, packet::Arrival, report};
@@ -21,13 +23,17 @@ const RUNS: u32 = 16;
 const RUNS_BEFORE_EVICTING: u32 = 12;
 const EVICTIONS_BETWEEN_LOOKS: u32 = 16;
 
-/// How fit a record is to be reused: one more than its ticks without news, or one of the two ends.
+/// How long a proven client's handshake is spared, which is time enough to repeat its SYN-ACK.
+const SPARED_SECONDS: u32 = 3;
+
+/// How fit a record is to be reused: two more than its ticks without news, or one of the constants.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(transparent)]
 pub struct Staleness(pub u32);
 
 impl Staleness {
     pub const IN_USE: Self = Self(0);
+    const SPARED: Self = Self(1);
     pub const FREE: Self = Self(u32::MAX);
 
     #[inline(always)]
@@ -36,9 +42,13 @@ impl Staleness {
             Self::IN_USE
         } else if !word.live(now) {
             Self::FREE
-        } else if word.state().evictable() {
+        } else if record.may_give_way(word.state(), param!(hz)) {
             // Another CPU may have seen the next tick already.
-            Self(((now as u32).wrapping_sub(record.touched.get()) as i32).max(0) as u32 + 1)
+            let quiet = ((now as u32).wrapping_sub(record.touched.get()) as i32).max(0) as u32;
+            let is_spared = Traits(record.traits.get()).flags().contains(FlowFlags::PROVEN)
+                && !word.state().closed()
+                && quiet < SPARED_SECONDS * param!(hz);
+            if is_spared { Self::SPARED } else { Self(quiet + 2) }
         } else {
             Self::IN_USE
         }
@@ -53,10 +63,12 @@ struct Stalest {
     handle: Handle,
 }
 
-/// All but `stalest` lasts from packet to packet.
 #[repr(C)]
 pub struct Allocator {
     stalest: Stalest,
+    tally: Tally,
+    /// The part that is being searched. What follows lasts from packet to packet.
+    part: Part,
     /// The tick until which the table is taken to have few free records.
     crowded_until: u64,
     /// Where the search goes on.
@@ -104,18 +116,36 @@ global! {
     }
 }
 
+/// Seizes a record for a new flow. None if there is no room for it, or its request may have a flow already.
+#[inline(always)]
+pub fn allocate(
+    arrival: &Arrival,
+    flow: &Flow,
+    request: &Tuple,
+    reply: &Tuple,
+    allocator: &mut Allocator,
+) -> Option<Handle> {
+    allocator.part = Part::Common;
+    let common = allocate_in_part(arrival, flow, request, reply, allocator);
+    // A packet whose flow has not been looked for comes again once it has.
+    if common.is_some() || arrival.hint.frontend().is_some() {
+        return common;
+    }
+    allocator.part = Part::Reserve;
+    share::share_admits_to_reserve(arrival.now, request, flow, &mut allocator.tally)
+        .then(|| allocate_in_part(arrival, flow, request, reply, allocator))?
+}
+
 global! {
-    /// Seizes a record for a new flow: a free one if a short search meets any, else the stalest that may be evicted.
-    ///
-    /// DSR flows are never seen to be answered, so anyone can make them look established. They get a quarter.
-    pub fn allocate(arrival: &Arrival, flow: &Flow, request: &Tuple, reply: &Tuple, allocator: &mut Allocator) -> Option<Handle> {
+    /// Seizes a free record if a short search meets any, else the stalest that may be evicted.
+    fn allocate_in_part(arrival: &Arrival, flow: &Flow, request: &Tuple, reply: &Tuple, allocator: &mut Allocator) -> Option<Handle> {
         let table = Flows::for_new_flows();
-        let records = if flow.path() == Path::DSR { table.records() / 4 } else { table.records() };
         allocator.stalest.staleness = Staleness::IN_USE;
         for run in 0..RUNS {
-            if run > 0 || allocator.hand + RUN > records {
-                let random = Hash(u64::from(kernel::random()) << 32);
-                allocator.hand = random.below(records + RUN - 1).saturating_sub(RUN - 1).min(records - RUN);
+            let part = share::records(table, allocator.part, flow);
+            if run > 0 || allocator.hand < part.start || allocator.hand + RUN > part.end {
+                let (random, records) = (Hash(u64::from(kernel::random()) << 32), part.end - part.start);
+                allocator.hand = part.start + random.below(records + RUN - 1).saturating_sub(RUN - 1).min(records - RUN);
             }
             if !allocate_scan(table.handle(Place::new(allocator.hand, 0)), run, arrival.now, allocator) {
                 continue;
@@ -150,5 +180,6 @@ fn is_good_enough(run: u32, now: u64, allocator: &mut Allocator) -> bool {
     }
     // While the table is full, the record at the hand is the oldest, and a look elsewhere is a wasted miss.
     let at_hand = !allocator.evictions.is_multiple_of(EVICTIONS_BETWEEN_LOOKS) && staleness.0 > param!(hz) / 4;
-    now < allocator.crowded_until && (at_hand || (staleness != Staleness::IN_USE && run > 0))
+    let unless = if run == RUNS - 1 { Staleness::IN_USE } else { Staleness::SPARED };
+    now < allocator.crowded_until && (at_hand || (staleness > unless && run > 0))
 }

@@ -4,7 +4,7 @@
 use lb_common::{
     flow::{Path, Traits},
     internal::{
-        flags::{AddressFlags, FlowFlags},
+        flags::{AddressFlags, DeviceFlags, FlowFlags},
         lookup::Lookup,
         protocol::Direction,
     },
@@ -31,7 +31,8 @@ pub fn may_be_to_endpoint(tuple: &Tuple) -> bool {
 pub fn is_from_contested_port(plan: &impl Lookup, tuple: &Tuple) -> bool {
     source_port::is_contested(tuple.ports.src())
         || (maps::live().is_some_and(|live| live.destinations.may_hold(&tuple.src))
-            && plan.entry(&tuple.src, tuple.ports.src(), tuple.kind).is_some())
+            && ((source_port::shares_host_ports() && may_be_to_endpoint(tuple))
+                || plan.entry(&tuple.src, tuple.ports.src(), tuple.kind).is_some()))
 }
 
 global! {
@@ -41,23 +42,31 @@ global! {
     /// to an endpoint, which its client may also reach through the Service, and from the same port.
     pub fn foreign_flow(arrival: &Arrival, packet: &Packet, flow: &mut Flow) -> Option<()> {
         let tuple = &packet.tuple;
-        let path = if !packet.opens() || arrival.came(Via::OTHER_HOST) {
-            None
-        } else if arrival.at(Place::TcEgress) {
-            (is_from_contested_port(&Plan, tuple) && address_is(&tuple.src, AddressFlags::LOCAL)).then_some(Path::FOREIGN)
+        if !packet.opens() || arrival.came(Via::OTHER_HOST) {
+            return None;
+        }
+        let reverse_is = |direction| dnat_flow_has(arrival.now, &tuple.reversed(), direction);
+        // A hook on a device above or below may have translated the packet, and another's filter have wiped its note.
+        let path = if arrival.at(Place::TcEgress) {
+            let is_translated = || arrival.on(DeviceFlags::POD) && !arrival.came(Via::HOST) && reverse_is(Direction::Request);
+            (is_from_contested_port(&Plan, tuple) && address_is(&tuple.src, AddressFlags::LOCAL) && !is_translated())
+                .then_some(Path::FOREIGN)
+        } else if arrival.on(DeviceFlags::BRIDGE) && address_is(&tuple.src, AddressFlags::POD) {
+            (may_be_to_endpoint(tuple) && !reverse_is(Direction::Reply)).then_some(Path::DNAT)
         } else {
-            (may_be_to_endpoint(tuple) || reply_is_translated(arrival.now, &tuple.reversed())).then_some(Path::DNAT)
+            // A backend that has left the plan may still have flows.
+            (may_be_to_endpoint(tuple) || reverse_is(Direction::Reply)).then_some(Path::DNAT)
         }?;
         *flow = Flow::new(*tuple, Traits::of(tuple.kind, path, FlowFlags::empty()), Service::NONE);
         Some(())
     }
 }
 
-/// Whether egress would take a packet with this tuple for a Service's reply. Its backend may have left the plan.
+/// Whether this direction of a flow on the path `dnat` has the tuple.
 #[inline(always)]
-fn reply_is_translated(now: u64, reply: &Tuple) -> bool {
-    table::find(reply, now).is_some_and(|holder| {
-        holder.direction() == Direction::Reply
+fn dnat_flow_has(now: u64, tuple: &Tuple, direction: Direction) -> bool {
+    table::find(tuple, now).is_some_and(|holder| {
+        holder.direction() == direction
             && holder.record().is_some_and(|record| Traits(record.traits.get()).path() == Path::DNAT)
     })
 }

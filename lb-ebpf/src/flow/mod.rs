@@ -5,6 +5,8 @@ pub mod cache;
 pub mod foreign;
 pub mod fragments;
 pub mod open;
+mod proven;
+mod share;
 pub mod source_port;
 pub mod table;
 pub mod track;

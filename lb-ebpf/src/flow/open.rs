@@ -3,6 +3,7 @@
 use lb_common::{
     flow::{FOREIGN_TCP_SECONDS, FOREIGN_UDP_SECONDS, Path, State, Word},
     internal::{
+        flags::FlowFlags,
         protocol::{Direction, Protocol},
         record::{Contents, Holder, Open},
     },
@@ -13,6 +14,7 @@ use lb_common::{
 use super::{
     Flow,
     allocate::{Allocator, allocate},
+    proven,
     source_port::{self, PortSearch},
     table::{self, Clash},
 };
@@ -75,10 +77,13 @@ pub fn open(
 
 global! {
     fn open_fill(arrival: &Arrival, packet: &Packet, pick: &Pick, flow: &mut Flow, reply: &Tuple) -> Option<()> {
-        let (foreign_seconds, mark) = match packet.protocol {
-            Protocol::Tcp => (FOREIGN_TCP_SECONDS, packet.sequence),
-            Protocol::Udp => (FOREIGN_UDP_SECONDS, arrival.epoch),
+        let (foreign_seconds, mark, is_proven) = match packet.protocol {
+            Protocol::Tcp => (FOREIGN_TCP_SECONDS, packet.sequence, proven::has(packet.tuple.src.low())),
+            Protocol::Udp => (FOREIGN_UDP_SECONDS, arrival.epoch, false),
         };
+        if is_proven {
+            flow.traits.0 |= FlowFlags::PROVEN.bits();
+        }
         let idle = match flow.service {
             Service::NONE => foreign_seconds * param!(hz),
             Service(_) => pick.frontend().map_or(0, |frontend| frontend.idle),

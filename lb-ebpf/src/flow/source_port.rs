@@ -6,6 +6,7 @@ use lb_common::{
     host::{Live, PortRange},
     internal::{
         flags::FlowFlags,
+        policy::PolicyFlags,
         record::{Contents, Holder, Open},
     },
     table::Table,
@@ -31,15 +32,19 @@ const SPARE: PortRange = PortRange::new(1024, 29_999);
 /// use: some network cards take lower ones for their management.
 const PRIVILEGED: PortRange = PortRange::new(665, 1023);
 
-/// Ports tried for one flow. Early tries take only a free port, and later ones that of a flow which closed a while ago.
-/// The last resort is any closed flow's, or a half-open one's.
-const TRIES: u32 = 160;
+/// Where a search goes on when its own range is in use.
+const WHOLE: PortRange = PortRange::new(1024, 65_535);
+
+/// Ports tried for one flow. Early tries take only a free port, and later ones that of a flow which ended a while ago.
+/// Then the range widens. The last resort is any ended flow's port, or a half-open one's.
+const TRIES: u32 = 192;
 const TAKE_CLOSED_FROM: u32 = 16;
-const LAST_RESORT_FROM: u32 = 96;
+const WIDEN_FROM: u32 = 96;
+const LAST_RESORT_FROM: u32 = 128;
 /// A closed flow must at first have been quiet for a second, and after this many tries for half as long.
 const TRIES_PER_HALVING: u32 = 6;
 /// One tick would be no time at all for a flow that closed just before it.
-const LEAST_QUIET_TICKS: u32 = 2;
+const LEAST_QUIET_TICKS: u32 = 3;
 
 /// A search steps through its range of ports by 65,536 plus one of these bytes. Each such sum is a prime larger than any
 /// range, so the steps visit every port.
@@ -62,11 +67,12 @@ enum Range {
     Spare,
     Privileged,
     Snat,
+    Whole,
 }
 
 global! {
-    /// Starts a search, with the client's own port where that is safe. The first port is the same whenever a client reuses its own, which lets the backend take the
-    /// connection out of TIME_WAIT as it would without us.
+    /// Starts a search, with the client's own port where that is safe. The first port is the same whenever a client
+    /// reuses its own, which lets the backend take the connection out of TIME_WAIT as it would without us.
     pub fn port_begin(arrival: &Arrival, packet: &Packet, pick: &Pick, flow: &Flow, search: &mut PortSearch) -> () {
         search.reply = flow.to.reversed();
         if !flow.path().indexes_reply() {
@@ -99,6 +105,7 @@ impl PortSearch {
         let number = match self.range {
             Range::Spare => SPARE.first() + self.position % SPARE.count(),
             Range::Privileged => PRIVILEGED.first() + self.position % PRIVILEGED.count(),
+            Range::Whole => WHOLE.first() + self.position % WHOLE.count(),
             Range::Snat => maps::live().map_or(0, |live| snat_port(live, self.position)),
         };
         self.reply.ports = Ports::new(self.reply.ports.src(), Port::new(number as u16));
@@ -129,14 +136,21 @@ pub fn port_claim(arrival: &Arrival, packet: &Packet, flow: &mut Flow, search: &
 global! {
     fn port_search(arrival: &Arrival, packet: &Packet, flow: &Flow, search: &mut PortSearch) -> bool {
         (1..TRIES).any(|attempt| {
-            port_advance(search);
+            port_advance(attempt, search);
             port_try(attempt, arrival, packet, flow, search)
         })
     }
 }
 
 global! {
-    fn port_advance(search: &mut PortSearch) -> () {
+    fn port_advance(attempt: u32, search: &mut PortSearch) -> () {
+        if attempt == WIDEN_FROM {
+            search.range = match search.range {
+                Range::Spare => Range::Whole,
+                Range::Snat if shares_host_ports() => Range::Whole,
+                range @ (Range::Snat | Range::Privileged | Range::Whole) => range,
+            };
+        }
         search.position += search.stride;
         search.try_position();
     }
@@ -172,11 +186,12 @@ global! {
         let word = Word(holder.word.get());
         let (state, staleness) = (word.state(), Staleness::of(holder, word, arrival.now).0);
         let own = holder.mark.get() == client_mark(packet.tuple.src.low(), packet.tuple.ports) && state.lingers();
+        let is_answered_lookup = state.has(State::REPLIED) && holder.is_brief(holder.touched.get(), param!(hz));
         let gives_way = if own {
             true
-        } else if !state.closed() {
+        } else if !state.closed() && !is_answered_lookup {
             attempt >= LAST_RESORT_FROM && staleness > param!(hz) / 10
-        } else if flow.service == Service::NONE {
+        } else if flow.service == Service::NONE && state.closed() {
             // Conntrack, too, lets a connection that is not ours reopen its own tuple at once.
             true
         } else {
@@ -241,6 +256,14 @@ global! {
             Err(_) => table::flow_abandon(flow.handle),
         }
     }
+}
+
+/// Whether SNAT may use any port towards an endpoint. Not beside netfilter, all of whose masqueraded connections would
+/// then need a second flow.
+#[inline(always)]
+pub fn shares_host_ports() -> bool {
+    maps::policy()
+        .is_some_and(|policy| policy.has(PolicyFlags::SHARES_PORTS) && !policy.has(PolicyFlags::NETFILTER_FLOWS))
 }
 
 /// Whether a reply to this source port could be taken for ours. SNAT never uses the tunnel's port, and a flow held for

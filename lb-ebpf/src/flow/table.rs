@@ -284,7 +284,7 @@ global! {
             let entry = Entry(bucket.0[position].get());
             let holder = table.handle(Place(entry.value()));
             let Some(record) = holder.record().filter(|_| !entry.is_free()) else { continue };
-            if may_give_way(Word(record.word.get())) {
+            if may_give_way(record, Word(record.word.get())) {
                 return Some(holder);
             }
         }
@@ -293,8 +293,8 @@ global! {
 }
 
 #[inline(always)]
-fn may_give_way(word: Word) -> bool {
-    !word.busy() && (word.state().evictable() || !word.live(maps::now()))
+fn may_give_way(record: &Record, word: Word) -> bool {
+    !word.busy() && (record.may_give_way(word.state(), param!(hz)) || !word.live(maps::now()))
 }
 
 global! {
@@ -323,8 +323,9 @@ global! {
 
 global! {
     fn flow_evict(handle: Handle) -> bool {
-        let word = handle.record().map(|record| Word(record.word.get()));
-        word.is_some_and(|word| may_give_way(word) && retire(handle, word))
+        let Some(record) = handle.record() else { return false };
+        let word = Word(record.word.get());
+        may_give_way(record, word) && retire(handle, word)
     }
 }
 

@@ -7,6 +7,7 @@ use lb_common::{
         lookup::FrontendId,
         policy::PolicyFlags,
         protocol::{Direction, Protocol},
+        transition::BRIEF_SECONDS,
     },
     observe::{Hook as Place, Reason},
     table::Table,
@@ -14,7 +15,7 @@ use lb_common::{
 };
 
 use super::{
-    Flow, Handle, cache, foreign, source_port,
+    Flow, Handle, cache, foreign, proven, source_port,
     table::{self, Flows},
 };
 use crate::{
@@ -170,6 +171,10 @@ global! {
         if flow.word.state() != State::UNANSWERED || !long_since(record.opened.get(), arrival.now) || arrival.is_trace() {
             return true;
         }
+        // The backend's node may have refused it, by a newer plan than this node had then.
+        if flow.path() == Path::DSR {
+            return false;
+        }
         pick.backend = flow.to.destination();
         if flow.traits.flags().contains(FlowFlags::EJECTION) {
             pick.flags |= PickFlags::RETRY;
@@ -298,6 +303,9 @@ global! {
         if !record.word.replace(word.0, next.0) {
             return Advance::LostRace;
         }
+        if next.state() == State::OPEN && !word.state().has(State::ESTABLISHED) {
+            proven::note(record);
+        }
         if word.state() == State::OPEN && next.state() != State::OPEN { Advance::LeftOpen } else { Advance::Done }
     }
 }
@@ -314,5 +322,15 @@ fn next_word(record: &Record, word: Word, direction: Direction, flags: TcpFlags,
     }
     let state = word.state().next(protocol, traits.path(), direction, flags);
     let limit = state.idle_limit(protocol, record.idle.get(), param!(hz));
-    (state != word.state() || word.deadline() < now + u64::from(limit)).then(|| word.renewed(state, now, limit))
+    if state == word.state() && word.deadline() >= now + u64::from(limit) {
+        return None;
+    }
+    let renewed = word.renewed(state, now, limit);
+    // So near that a stream soon has to renew it, which shows that it is one.
+    let soon = now + u64::from(limit + BRIEF_SECONDS * param!(hz));
+    Some(if record.is_brief(now as u32, param!(hz)) && soon < renewed.deadline() {
+        word.with(state, soon)
+    } else {
+        renewed
+    })
 }

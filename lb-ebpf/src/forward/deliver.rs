@@ -106,7 +106,10 @@ pub fn deliver<H: Hook>(
     hop: &Hop,
 ) -> Result<Verdict, Stop> {
     let verdict = match hook.context() {
-        Context::Xdp(xdp) => deliver_in_xdp(xdp, packet, flow).and_then(|()| transmit::transmit(hook, hop)),
+        Context::Xdp(xdp) => match deliver_in_xdp(xdp, packet, flow) {
+            None if transmit::may_lack_headroom::<H>(flow) => return Err(Stop::PASS),
+            rewritten => rewritten.and_then(|()| transmit::transmit(hook, hop)),
+        },
         Context::Tc(_) if flow.path() == Path::NETFILTER || flow.is_untouched(&packet.tuple) => Some(H::NEXT),
         Context::Tc(skb) if flow.is_routed_here() => redirect(hook, skb, packet, quotation, flow, hop),
         Context::Tc(skb) => through_stack(hook, skb, packet, quotation, flow),

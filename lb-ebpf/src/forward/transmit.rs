@@ -51,6 +51,13 @@ pub fn translate_or_encapsulate<H: Hook>(hook: H, packet: &Packet, flow: &Flow, 
     }
 }
 
+/// Whether a failure of [`translate_or_encapsulate`] has left the packet untouched, for TC to finish. Some drivers, such
+/// as gve, give XDP no room for the tunnel's headers.
+#[inline(always)]
+pub fn may_lack_headroom<H: Hook>(flow: &Flow) -> bool {
+    H::IS_XDP && flow.path() == Path::DSR
+}
+
 /// Addresses a frame to the hop and sends it.
 #[inline(always)]
 pub fn transmit<H: Hook>(hook: H, hop: &Hop) -> Option<Verdict> {

@@ -20,6 +20,8 @@ const PACKET_HOST: u32 = 0;
 const PACKET_OTHERHOST: u32 = 3;
 
 /// What one hook tells the next of a packet. It travels in `tc_index`, which leaves the mark to the CNI.
+///
+/// A filter behind ours that accepts the packet wipes it. So a note that has to pass one only ever saves work.
 #[derive(Clone, Copy)]
 pub enum Note {
     /// For egress, on every device until the packet next arrives: there is nothing more to do.
@@ -69,7 +71,13 @@ impl Skb {
     /// At egress: whether it was made on this host, and did not come in by a device.
     #[inline(always)]
     pub fn is_from_this_host(self) -> bool {
-        field!(self.0, ingress_ifindex) == 0
+        self.came_by() == 0
+    }
+
+    /// At egress: the index of the device that it came in by.
+    #[inline(always)]
+    pub fn came_by(self) -> u32 {
+        field!(self.0, ingress_ifindex)
     }
 
     #[inline(always)]

@@ -4,6 +4,7 @@ use lb_common::{
     flow::Path,
     internal::flags::{AddressFlags, DeviceFlags, FlowFlags, FrontendFlags},
     observe::Reason,
+    plan::List,
     tunnel::ONLY_IF_KNOWN,
 };
 
@@ -51,7 +52,8 @@ global! {
 }
 
 global! {
-    /// For a packet out of the tunnel that no flow here has: points `flow` at the backend that the tunnel named.
+    /// For a packet out of the tunnel that no flow here has: points `flow` at the backend that the tunnel named, or
+    /// at another of the frontend's on this node.
     pub fn accept_named_backend(arrival: &Arrival, packet: &Packet, pick: &mut Pick, flow: &mut Flow) -> Result<(), Stop> {
         let frontend = pick.frontend().filter(|frontend| frontend.uses(FrontendFlags::DSR)).ok_or(WRONG_BACKEND)?;
         if arrival.named.flags & ONLY_IF_KNOWN != 0 {
@@ -61,8 +63,13 @@ global! {
             let datagram = packet.protocol.is_connectionless() && packet.is(Shape::LATER_FRAGMENT);
             return Err(if datagram { Stop::drop(Reason::FragmentUnmatched) } else { Stop::SECOND_CHANCE });
         }
-        let backend = backend_set::find(frontend.external, &arrival.named).and_then(Member::endpoint);
-        pick.backend = *backend.filter(|backend| backend_set::is_local(backend)).ok_or(WRONG_BACKEND)?;
+        // Two nodes hear of a change at different moments, so the sender may name a backend that this one does not have.
+        let just_left = || {
+            let earlier = backend_set::cell::<List>(frontend.history.0)?[0];
+            backend_set::find(earlier, &arrival.named).filter(|member| member.is_local())
+        };
+        let member = backend_set::nearest_local(frontend.external, &arrival.named).or_else(just_left);
+        pick.backend = *member.and_then(Member::endpoint).ok_or(WRONG_BACKEND)?;
         pick.set = frontend.external;
         set_path(flow, packet, pick, Path::DNAT, &packet.tuple.src, FlowFlags::CLAMP_MSS);
         Ok(())

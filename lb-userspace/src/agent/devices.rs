@@ -1,6 +1,11 @@
 //! Keeps each device's hooks, and what the programs know of it, in line with its classification.
 
-use std::{collections::BTreeMap, io, path::Path};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    io,
+    path::Path,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, bail};
 use tracing::{debug, info, warn};
@@ -17,6 +22,10 @@ use crate::{
 };
 
 const LOOPBACK: u32 = 1;
+/// How long devices are dealt with before the loop looks round. The kernel waits out a grace period for most changes.
+const SLICE: Duration = Duration::from_millis(10);
+/// How long `status` tells of a program that put itself ahead of ours.
+const OVERTAKING_SHOWN: Duration = Duration::from_mins(10);
 
 type Wanted = BTreeMap<u32, Device>;
 
@@ -27,6 +36,15 @@ pub(super) struct Devices {
     attached: BTreeMap<u32, Attached>,
     /// The next [`Self::follow`] takes the hooks that it finds as they are.
     adopting: bool,
+    /// The most urgent first.
+    tasks: VecDeque<Task>,
+    /// The latest repair of the order on a TC hook.
+    overtaken: Option<(Instant, String)>,
+}
+
+enum Task {
+    Attach(Device),
+    Detach(u32),
 }
 
 struct Attached {
@@ -43,7 +61,8 @@ struct Attached {
 impl Devices {
     pub fn new(pins: &PinDir) -> Result<Self> {
         let hooks = Hooks::open(pins).context("cannot inspect the TC hooks")?;
-        Ok(Self { hooks, programs: None, attached: BTreeMap::new(), adopting: false })
+        let (programs, attached, adopting, tasks, overtaken) = Default::default();
+        Ok(Self { hooks, programs, attached, adopting, tasks, overtaken })
     }
 
     /// Starts from what an earlier agent left: new devices get `serving`'s programs, and nothing else is touched.
@@ -51,11 +70,12 @@ impl Devices {
         let open = |path| Programs::open(path).inspect_err(|error| warn!("new pods must wait: {error:#}")).ok();
         self.programs = serving.and_then(open);
         self.attached.clear();
+        self.tasks.clear();
         self.adopting = true;
     }
 
-    /// Deals with the devices that have come, gone or changed.
-    pub fn follow(&mut self, wanted: &Wanted, datapath: &mut Datapath) {
+    /// Notes the devices that have come, gone or changed, for [`Self::work`].
+    pub fn follow(&mut self, wanted: &Wanted) {
         if self.programs.is_none() {
             return;
         }
@@ -70,13 +90,43 @@ impl Devices {
                 );
             }
         }
-        for (index, device) in wanted {
-            if self.attached.get(index).is_none_or(|known| known.again || known.device != *device) {
-                self.attach(device, datapath);
+        let known = |device: &Device| self.attached.get(&device.link.index);
+        let (mut new, rest): (Vec<_>, Vec<_>) = wanted.values().partition(|device| known(device).is_none());
+        let (changed, same): (Vec<_>, Vec<_>) =
+            rest.into_iter().partition(|&device| known(device).is_some_and(|known| known.device != *device));
+        let again = same.into_iter().filter(|device| known(device).is_some_and(|known| known.again));
+        // An uplink comes before any pod.
+        new.extend(changed.into_iter().chain(again));
+        new.sort_by_key(|device| device.role);
+        let gone = self.attached.keys().copied().filter(|index| !wanted.contains_key(index));
+        self.tasks = new.into_iter().cloned().map(Task::Attach).chain(gone.map(Task::Detach)).collect();
+    }
+
+    pub fn has_work(&self) -> bool {
+        !self.tasks.is_empty()
+    }
+
+    /// Does the most urgent task, and more while there is time.
+    pub fn work(&mut self, datapath: &mut Datapath) {
+        let started = Instant::now();
+        while started.elapsed() < SLICE
+            && let Some(task) = self.tasks.pop_front()
+        {
+            match task {
+                Task::Attach(device) => self.attach(&device, datapath),
+                Task::Detach(index) => self.detach(index, datapath),
             }
         }
-        let gone: Vec<_> = self.attached.keys().copied().filter(|index| !wanted.contains_key(index)).collect();
-        gone.into_iter().for_each(|index| self.detach(index, datapath));
+    }
+
+    /// Leaves the tasks to the next [`Self::follow`].
+    pub fn postpone(&mut self) {
+        self.tasks.clear();
+    }
+
+    /// Some for a while after another program has put itself ahead of ours.
+    pub fn overtaken(&self) -> Option<String> {
+        self.overtaken.as_ref().filter(|(at, _)| at.elapsed() < OVERTAKING_SHOWN).map(|(_, warning)| warning.clone())
     }
 
     /// Tells a generation that is about to be attached of every device.
@@ -89,6 +139,7 @@ impl Devices {
     /// Swaps `generation`'s programs onto every device, and clears those no longer wanted.
     pub fn move_to(&mut self, generation: &Path, wanted: &Wanted, datapath: &mut Datapath) -> Result<()> {
         (self.programs, self.adopting) = (Some(Programs::open(generation)?), false);
+        self.tasks.clear();
         // Devices that are no longer wanted go first: their programs know nothing of this generation's tables.
         let known = self.hooks.devices()?.into_iter().chain(datapath.devices()).chain(self.attached.keys().copied());
         for index in known.filter(|index| *index != LOOPBACK && !wanted.contains_key(index)).collect::<Vec<_>>() {
@@ -121,18 +172,18 @@ impl Devices {
         links.find(|link| older.iter().any(|programs| self.hooks.runs(link, programs))).map(|link| link.name.clone())
     }
 
-    /// Puts back whatever hook or entry someone has removed.
-    pub fn verify(&mut self, datapath: &mut Datapath) {
+    /// Marks every device for the next [`Self::follow`], which puts back whatever hook or entry someone has removed.
+    pub fn verify(&mut self) {
         self.hook_loopback();
-        let devices: Vec<_> = self.attached.values().map(|known| known.device.clone()).collect();
-        devices.iter().for_each(|device| self.attach(device, datapath));
+        self.attached.values_mut().for_each(|known| known.again = true);
     }
 
-    /// Marks for the next [`Self::follow`] the devices that failed, and those whose driver has changed its answer.
+    /// Marks the devices that failed, those whose driver has changed its answer, and uplinks where ours is not the first program.
     pub fn recheck(&mut self) {
-        for known in self.attached.values_mut() {
-            known.again = known.problem.is_some()
-                || (known.no_xdp.is_none() && known.xdp_transmit != xdp::can_transmit(&known.device.link));
+        for (&index, known) in &mut self.attached {
+            known.again |= known.problem.is_some()
+                || (known.no_xdp.is_none() && known.xdp_transmit != xdp::can_transmit(&known.device.link))
+                || (known.device.role != Role::Pod && self.hooks.is_overtaken(index));
         }
     }
 
@@ -164,6 +215,11 @@ impl Devices {
             Err(error) if error.raw_os_error() == Some(libc::ENODEV) => return self.detach(index, datapath),
             outcome => outcome.err().map(|error| error.to_string()),
         };
+        if let Some(other) = self.hooks.take_overtaker() {
+            let warning =
+                format!("the TC program {other} had put itself ahead of Fairlead's on {name}, and now runs after it");
+            self.overtaken = Some((Instant::now(), warning));
+        }
         // XDP leaves whatever it cannot finish to TC, so it must not run alone.
         let mut no_xdp = device.no_xdp.clone().or(problem.as_ref().map(|_| "the TC hooks are missing".into()));
         if no_xdp.is_none() {

@@ -7,17 +7,18 @@ use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
 use tracing::warn;
 
-use super::feed::Feed;
 use super::{migration::Migrating, node::Survey};
 use crate::{
     config::{Settings, SocketLb},
     dataplane::{
-        Datapath, Dirs, HostFacts,
+        Capacity, Datapath, Dirs, HostFacts, Prepared,
         pins::{Generation, PinDir, mounts::Cgroup},
     },
     host::connections,
     plan::{Owner, ServicePlan},
 };
+
+pub(super) type Plans = FxHashMap<Owner, Arc<ServicePlan>>;
 
 pub(super) struct Loaded {
     pub datapath: Datapath,
@@ -28,11 +29,13 @@ pub(super) struct Loaded {
     pub cgroup: Option<Cgroup>,
     pub migrating: Migrating,
     settings: Arc<Settings>,
-    host: Option<HostFacts>,
+    pub host: Option<HostFacts>,
+    /// What it was filled with as it loaded.
+    first_plans: Plans,
 }
 
 impl Loaded {
-    fn load(pins: &PinDir, settings: Arc<Settings>) -> Result<Self> {
+    fn load(pins: &PinDir, settings: Arc<Settings>, capacity: Capacity) -> Result<Self> {
         let wants_cgroup = settings.socket_lb != SocketLb::Off;
         let cgroup = wants_cgroup.then(|| Cgroup::open(settings.cgroup_root.as_deref())).transpose()?;
         let cannot = || format!("cannot make a generation in {}", pins.path().display());
@@ -40,8 +43,9 @@ impl Loaded {
         let generation = pins.new_generation(&generations).with_context(cannot)?;
         let replaces = pins.current();
         let dirs = Dirs { state: &pins.state(), generation: generation.path(), serving: replaces.as_deref() };
-        let datapath = Datapath::load(&settings, dirs)?;
-        Ok(Self { datapath, generation, replaces, cgroup, migrating: Migrating::NotBegun, settings, host: None })
+        let datapath = Datapath::load_with(&settings, dirs, capacity)?;
+        let (migrating, host, first_plans) = Default::default();
+        Ok(Self { datapath, generation, replaces, cgroup, migrating, settings, host, first_plans })
     }
 
     /// Whether loading under `settings` would give the same programs and tables.
@@ -87,42 +91,56 @@ impl Loaded {
 
     /// Tells the datapath of the connections that conntrack has on SNAT's ports, if those ports are new to it.
     pub fn guard_older_connections(&mut self) -> Result<()> {
-        let Some(host) = self.host.as_ref().filter(|_| self.datapath.lacks_older_connections()) else { return Ok(()) };
-        let older = connections::open_from(|source| host.may_translate_to(source));
+        if self.host.is_none() || !self.datapath.lacks_older_connections() {
+            return Ok(());
+        }
+        let older =
+            connections::open_between(|source, destination| self.datapath.may_translate_to(source, destination));
         self.datapath.add_older_connections(&older.context("cannot list conntrack's entries")?)
     }
 
-    /// A refusal becomes an Event on its owner.
-    pub fn apply(&mut self, owner: &Owner, plan: Option<Arc<ServicePlan>>, feed: &Feed) {
-        if let Err(refusal) = self.datapath.apply(owner, plan) {
-            feed.report(owner, refusal.into());
-        }
+    fn fill(&mut self, host: HostFacts, plans: Plans) {
+        self.datapath.set_host(&host);
+        self.catch_up(&plans);
+        (self.host, self.first_plans) = (Some(host), plans);
     }
 
-    pub fn commit(&mut self) {
+    /// Applies whatever differs from the plans that it was loaded with.
+    pub fn catch_up(&mut self, plans: &Plans) {
+        let first = std::mem::take(&mut self.first_plans);
+        let gone = first.keys().filter(|owner| !plans.contains_key(owner));
+        let changed =
+            plans.iter().filter(|(owner, plan)| !first.get(owner).is_some_and(|first| Arc::ptr_eq(first, plan)));
+        for owner in gone.chain(changed.map(|(owner, _)| owner)) {
+            self.datapath.apply_prepared(owner, plans.get(owner).cloned(), &Prepared::default());
+        }
         self.datapath.commit();
-    }
-
-    /// Applies the whole plan.
-    pub fn fill(&mut self, plans: &FxHashMap<Owner, Arc<ServicePlan>>, feed: &Feed) {
-        for (owner, plan) in plans {
-            self.apply(owner, Some(plan.clone()), feed);
-        }
-        self.commit();
     }
 }
 
-/// A load on a thread of its own: the verifier takes a while, and the serving generation must stay current meanwhile.
+/// A load on a thread of its own. The verifier and a whole plan take a while, and the serving generation must stay current
+/// meanwhile.
 pub(super) struct Loading {
     outcome: oneshot::Receiver<Result<Loaded>>,
     settings: Arc<Settings>,
 }
 
 impl Loading {
-    pub fn start(pins: &PinDir, settings: &Arc<Settings>) -> Result<Self> {
+    pub fn start(
+        pins: &PinDir,
+        settings: &Arc<Settings>,
+        capacity: Capacity,
+        contents: Option<(HostFacts, Plans)>,
+    ) -> Result<Self> {
         let (pins, own) = (pins.clone(), settings.clone());
         let (done, outcome) = oneshot::channel();
-        let load = move || drop(done.send(Loaded::load(&pins, own)));
+        let load = move || {
+            let mut loaded = Loaded::load(&pins, own, capacity);
+            if let (Ok(loaded), Some((host, plans))) = (&mut loaded, contents) {
+                loaded.fill(host, plans);
+            }
+            drop(done.send(loaded));
+        };
         thread::Builder::new().name("fairlead-load".into()).spawn(load).context("cannot start a thread")?;
         Ok(Self { outcome, settings: settings.clone() })
     }

@@ -3,9 +3,12 @@
 //! An agent loads a generation of its own, fills it from its first complete listing, and only then takes the hooks
 //! (see `takeover`). Until then whatever it found attached keeps serving.
 
+mod backlog;
+mod changes;
 mod devices;
 pub(crate) mod feed;
 mod generation;
+mod growth;
 mod migration;
 mod netfilter;
 mod node;
@@ -16,15 +19,16 @@ use std::{
     io,
     os::fd::AsRawFd,
     sync::Arc,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use rustc_hash::FxHashMap;
+use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
 use tokio::{
     io::{Interest, unix::AsyncFd},
     signal::unix::{Signal, SignalKind, signal},
+    task,
     time::{self, MissedTickBehavior},
 };
 use tracing::{info, warn};
@@ -32,9 +36,12 @@ use tracing::{info, warn};
 pub use crate::released::agent::*;
 
 use self::{
+    backlog::Backlog,
+    changes::Preparation,
     devices::Devices,
-    feed::{Batch, Feed},
-    generation::{Loaded, Loading},
+    feed::Feed,
+    generation::{Loaded, Loading, Plans},
+    growth::Growth,
     netfilter::Netfilter,
     node::Node,
     report::Report,
@@ -48,7 +55,6 @@ use crate::{
     },
     host::{Watcher, sockets},
     inspect,
-    plan::{Owner, PlanChange, Protocol, ServicePlan},
     serve::Serve,
 };
 
@@ -65,6 +71,7 @@ const WATCHER_EVENTS: Interest = Interest::READABLE.add(Interest::ERROR);
 pub async fn run(settings: Arc<Settings>, reloads: Reloads) -> Result<()> {
     let mut stop = Stop([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
     dataplane::preflight::privileges("run the agent")?;
+    raise_descriptor_limit();
     let serving = PinDir::open(&settings.pin_dir).is_ok_and(|pins| pins.current().is_some());
     let feed = if serving { Feed::resume(settings.clone()) } else { Feed::start(settings.clone()) }?;
     let (pins, presence) = PinDir::create(&settings.pin_dir)?;
@@ -95,6 +102,13 @@ pub async fn run(settings: Arc<Settings>, reloads: Reloads) -> Result<()> {
         Ending::Replaced => info!("a newer agent has taken over; exiting"),
     }
     Ok(())
+}
+
+/// Each health port and each of its clients takes a descriptor, and the usual soft limit is 1,024.
+fn raise_descriptor_limit() {
+    if let Err(error) = getrlimit(RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(RLIMIT_NOFILE, hard, hard)) {
+        warn!("cannot raise the limit on open files, so fewer health ports fit: {error}");
+    }
 }
 
 async fn abandoned(pins: &PinDir) {
@@ -139,8 +153,10 @@ struct Agent {
     announcer: Announcer,
     report: Report,
 
-    /// The whole plan, to fill a fresh generation from. `None` before the first complete listing.
-    plans: Option<FxHashMap<Owner, Arc<ServicePlan>>>,
+    /// The whole plan as it has been written, to fill a fresh generation from. `None` before the first complete listing.
+    plans: Option<Plans>,
+    backlog: Backlog,
+    preparation: Option<Preparation>,
     /// When that listing came.
     listed: Option<Instant>,
     /// This agent's generation that the hooks run.
@@ -148,6 +164,7 @@ struct Agent {
     /// A generation that is waiting for the plan or for the hooks.
     next: Option<Loaded>,
     loading: Option<Loading>,
+    growth: Growth,
 
     /// A UDP backend may have gone since the host's sockets were last checked.
     udp_changed: bool,
@@ -171,9 +188,12 @@ impl Agent {
             // SAFETY: a watcher owns its socket, and keeps that same one until it is dropped.
             watcher: unsafe { AsyncFd::register_with_interest(watcher, WATCHER_EVENTS) }.map_err(io::Error::from)?,
             plans: None,
+            backlog: Backlog::default(),
+            preparation: None,
+            growth: Growth::default(),
             active: None,
             next: None,
-            loading: Some(Loading::start(&pins, &settings)?),
+            loading: Some(Loading::start(&pins, &settings, <_>::default(), None)?),
             udp_changed: false,
             last_refresh: Instant::now(),
             last_audit: Instant::now(),
@@ -195,10 +215,13 @@ impl Agent {
                 news = self.netfilter.next() => self.on_netfilter(news?),
                 settings = reloads.next() => self.on_settings(settings)?,
                 (tried, loaded) = Loading::finished(&mut self.loading) => self.on_loaded(&tried, loaded)?,
+                () = task::yield_now(), if !self.backlog.is_empty() => self.write_slice(),
+                () = task::yield_now(), if self.devices.has_work() && self.turn.is_mine() => self.hook_devices(),
                 _ = ticks.tick() => {
                     if self.is_replaced()? {
                         return Ok(Ending::Replaced);
                     }
+                    self.grow_if_full()?;
                     self.on_tick();
                 }
             }
@@ -210,49 +233,6 @@ impl Agent {
         self.active.iter_mut().chain(&mut self.next)
     }
 
-    fn on_batch(&mut self, batch: Batch) {
-        // A Node that was leaving still is once it has been deleted.
-        if let Some(facts) = batch.node.as_ref().filter(|facts| facts.exists) {
-            self.serve.set_node_eligible(!facts.leaving);
-        }
-        if self.node.learn(batch.node, batch.peer_nodes) {
-            self.follow_host();
-        }
-        if !batch.complete {
-            return;
-        }
-        self.serve.queued();
-        self.serve.count_changes(batch.service_changes, batch.endpoint_changes);
-        self.listed.get_or_insert_with(Instant::now);
-        let plans = self.plans.get_or_insert_default();
-        for (owner, plan) in &batch.changes {
-            let old = match plan {
-                Some(plan) => plans.insert(owner.clone(), plan.clone()),
-                None => plans.remove(owner),
-            };
-            self.netfilter.apply(owner, old.as_deref(), plan.as_deref());
-            self.udp_changed |= old.is_some_and(|old| old.frontends.iter().any(|f| f.protocol == Protocol::Udp));
-        }
-        // A backend must be in the nftables table before the programs can pick it.
-        self.write_table();
-        for (owner, plan) in &batch.changes {
-            for loaded in self.active.iter_mut().chain(&mut self.next) {
-                loaded.apply(owner, plan.clone(), &self.feed);
-            }
-            self.announcer.apply(owner, plan.as_deref());
-        }
-        self.generations().for_each(Loaded::commit);
-        self.announcer.commit();
-        self.sync_after_sweep(batch.changes, batch.trigger_times);
-    }
-
-    /// Tells the health ports and the status that a batch is in effect.
-    fn synced(&mut self, changes: &[PlanChange], trigger_times: &[SystemTime]) {
-        changes.iter().for_each(|(owner, plan)| self.serve.apply(owner, plan.as_deref()));
-        self.serve.synced(trigger_times);
-        self.report.synced(Timestamp::now());
-    }
-
     fn on_host_event(&mut self) {
         let changes = match self.watcher.get_mut().poll() {
             Ok(changes) => changes,
@@ -262,6 +242,7 @@ impl Agent {
         };
         self.report.warn("netlink", None);
         if changes.view {
+            self.node.end_stranded_connections(self.watcher.get_ref().view());
             self.follow_host();
             self.announcer.set_host(self.watcher.get_ref().view());
         }
@@ -279,14 +260,25 @@ impl Agent {
             &mut self.report,
         );
         // A pod that has just appeared is the most urgent part.
-        if let Some(loaded) = self.active.as_mut().or(self.next.as_mut()).filter(|_| self.turn.is_mine()) {
-            self.devices.follow(&host.devices, &mut loaded.datapath);
+        if self.turn.is_mine() {
+            self.devices.follow(&host.devices);
+            self.hook_devices();
         }
         self.serve.set_node_port_addresses(&host.facts.node_port_addresses);
         self.generations().for_each(|loaded| loaded.set_host(&host));
         self.netfilter.set_host(&host.facts);
         self.steer();
         self.guard_older_connections();
+        self.report.touch();
+    }
+
+    /// Does a slice of the attaching and detaching that is due.
+    fn hook_devices(&mut self) {
+        match self.active.as_mut().or(self.next.as_mut()) {
+            Some(loaded) => self.devices.work(&mut loaded.datapath),
+            None => self.devices.postpone(),
+        }
+        self.report.warn("the order of TC programs", self.devices.overtaken());
         self.report.touch();
     }
 
@@ -326,11 +318,13 @@ impl Agent {
         if self.turn.is_mine() {
             self.repair_table();
             notices.extend(self.netfilter.take_notices());
+            self.retry_large();
             notices.extend(self.active.iter_mut().flat_map(|active| active.datapath.tick()));
             self.serve.set_absent(self.active.iter().flat_map(|active| active.datapath.absent()).cloned().collect());
             if self.last_audit.elapsed() >= self.settings.sync_period {
-                self.audit();
+                self.begin_audit();
             }
+            self.advance_audit();
             self.abort_stale_sockets();
             self.publish_status();
         }
@@ -339,21 +333,26 @@ impl Agent {
         }
     }
 
-    /// Checks the kernel's tables and hooks against what they should be.
-    fn audit(&mut self) {
+    /// Starts the check of the kernel's tables and hooks against what they should be.
+    fn begin_audit(&mut self) {
         self.last_audit = Instant::now();
         self.node.retry_conntrack(&self.settings);
         let Some(active) = &mut self.active else { return };
-        let repaired = active.datapath.audit();
-        if repaired > 0 {
-            warn!(repaired, "the kernel's tables differed from the plan, and were repaired");
-        }
-        self.serve.repaired(repaired);
-        self.devices.verify(&mut active.datapath);
+        active.datapath.begin_audit();
+        self.devices.verify();
         let sockets = self.devices.hook_sockets(active).err().map(|error| format!("{error:#}"));
         self.report.warn("socket hooks", sockets);
         self.netfilter.look_again();
         self.udp_changed = true;
+        self.follow_host();
+    }
+
+    fn advance_audit(&mut self) {
+        let Some(repaired) = self.active.as_mut().and_then(|active| active.datapath.advance_audit()) else { return };
+        if repaired > 0 {
+            warn!(repaired, "the kernel's tables differed from the plan, and were repaired");
+        }
+        self.serve.repaired(repaired);
         self.report.synced(Timestamp::now());
     }
 

@@ -21,6 +21,8 @@ pub(super) struct Node {
     object: NodeFacts,
     peers: Vec<IpAddr>,
     netns_cookie: u64,
+    /// The addresses that the node held at the last look.
+    held: Vec<IpAddr>,
     drivers: Drivers,
     ports: Ports,
     /// The NodePort range that `snat_ports` was worked out for, with `ports`.
@@ -42,6 +44,7 @@ impl Node {
             object: NodeFacts::default(),
             peers: Vec::new(),
             netns_cookie: sockets::netns_cookie().context("cannot identify the network namespace")?,
+            held: Vec::new(),
             drivers: Drivers::default(),
             ports: Ports::read()?,
             node_ports: None,
@@ -92,6 +95,16 @@ impl Node {
         news
     }
 
+    /// A connection from an address that the node has lost only goes silent, which would leave the plan out of date for
+    /// as long as the watch timeout.
+    pub fn end_stranded_connections(&self, view: &View) {
+        let held = view.local_addresses();
+        let lost = Vec::from_iter(self.held.iter().copied().filter(|address| held.binary_search(address).is_err()));
+        if !lost.is_empty() {
+            sockets::shut_down_own(&lost);
+        }
+    }
+
     pub fn survey(&mut self, view: &View, settings: &Settings, work: XdpWork, report: &mut Report) -> Survey {
         let cluster_cidrs = [&settings.cluster_cidrs[..], &self.object.pod_cidrs].concat();
         let wishes = Wishes { cluster_cidrs: &cluster_cidrs, ..Wishes::new(settings, &self.object.addresses) };
@@ -111,6 +124,7 @@ impl Node {
             snat_ports: self.snat_ports(settings),
             netns_cookie: self.netns_cookie,
         };
+        self.held.clone_from(&facts.local_addresses);
         report.set_host(&facts.node_port_addresses, &facts.snat_ports);
         let mut subnets = view.subnets();
         subnets.sort_by_key(|(_, net)| !facts.primary_addresses.contains(&net.addr()));
@@ -118,7 +132,7 @@ impl Node {
         // The release that layout 1 goes back to would leave a socket's packets unbalanced.
         let may_use_packets = !view.has_ipvs_addresses() && settings.state_layout > 1;
         let default_routes = [false, true].map(|v6| may_use_packets && view.has_default_route(v6));
-        let routing = Routing { subnets, default_routes };
+        let routing = Routing { subnets, default_routes, shares_ports: settings.snat_ports.is_empty() };
         Survey { facts, routing, devices }
     }
 

@@ -22,8 +22,15 @@ impl Agent {
         }
         self.next.take_if(|next| !next.suits(&self.settings));
         if !self.next.iter().chain(&self.active).any(|loaded| loaded.suits(&self.settings)) {
-            self.loading = Some(Loading::start(&self.pins, &self.settings)?);
+            self.start_loading()?;
         }
+        Ok(())
+    }
+
+    pub(super) fn start_loading(&mut self) -> Result<()> {
+        let host = self.active.iter().chain(&self.next).find_map(|loaded| loaded.host.clone());
+        let contents = host.zip(self.plans.clone());
+        self.loading = Some(Loading::start(&self.pins, &self.settings, self.growth.capacity, contents)?);
         Ok(())
     }
 
@@ -31,6 +38,11 @@ impl Agent {
         let mut loaded = match loaded {
             Ok(loaded) => loaded,
             Err(_) if self.active.is_some() && *tried != *self.settings => return self.load_if_outdated(),
+            Err(error) if self.active.iter().chain(&self.next).any(|loaded| loaded.suits(tried)) => {
+                self.report.warn("growth", Some(format!("the plan's tables cannot grow: {error:#}")));
+                (self.growth.capacity, self.growth.failed) = (<_>::default(), Some(Instant::now()));
+                return Ok(());
+            }
             Err(error) if self.active.is_some() => {
                 self.report.warn("reload", Some(format!("the new settings are not in effect: {error:#}")));
                 return Ok(());
@@ -40,8 +52,9 @@ impl Agent {
         let view = self.watcher.get_ref().view();
         loaded.set_host(&self.node.survey(view, &self.settings, self.netfilter.xdp_work(), &mut self.report));
         if let Some(plans) = &self.plans {
-            loaded.fill(plans, &self.feed);
+            loaded.catch_up(plans);
         }
+        self.report.warn("growth", None);
         self.next = Some(loaded);
         self.load_if_outdated()
     }
@@ -51,11 +64,15 @@ impl Agent {
         if self.follow_migration()? {
             self.settle()?;
         }
+        if self.next.is_some() {
+            self.grow_if_full()?;
+        }
         let Some(next) = self.next.as_ref().filter(|_| !self.gave_way) else { return Ok(()) };
-        let filled = self.plans.is_some();
+        // One that is already too small waits for its replacement, unless it would still be a step forward.
+        let filled = self.plans.is_some() && (self.loading.is_none() || self.active.is_some());
         if !self.turn.is_mine() {
             let prepared = |at: Instant| self.announcer.prepared() || at.elapsed() > ANNOUNCER_PATIENCE;
-            if self.listed.is_some_and(prepared) && self.netfilter.has_surveyed() {
+            if filled && self.listed.is_some_and(prepared) && self.netfilter.has_surveyed() {
                 self.turn.ask()?;
             }
             if !self.turn.try_take()? {

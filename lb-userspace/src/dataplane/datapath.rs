@@ -21,6 +21,7 @@ use tracing::{debug, info, warn};
 
 use super::{
     Counters, DeviceFacts, HostFacts, Migration, Refusal, Routing, Steering, Tags,
+    audit::Audit,
     ejection::Ejector,
     facts::port_range,
     flow_writer::FlowWriter,
@@ -32,7 +33,7 @@ use super::{
     policy::NodePolicy,
     services::Services,
     state::State,
-    tables::{self, Tables},
+    tables::{Capacity, Prepared, Tables},
 };
 use crate::{
     config::{Settings, SocketLb},
@@ -42,8 +43,10 @@ use crate::{
 /// A note in a generation: the SNAT ports whose older connections all have flows.
 const GUARDED: &str = "guarded";
 
-/// How often a plan that found no room is tried again.
+/// How often the node's addresses are tried again if they found no room.
 const RETRY: Duration = Duration::from_secs(1);
+/// How long each kind of work may take in one tick.
+const BUDGET: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy)]
 pub struct Dirs<'a> {
@@ -91,24 +94,32 @@ pub struct Datapath {
     host: HostFacts,
     /// The host's facts found no room.
     host_waits: bool,
-    notices: Vec<(Owner, Notice)>,
+    /// Those that their owners have yet to hear of.
+    refusals: Vec<(Owner, Refusal)>,
     last_retry: Instant,
+    audit: Option<Audit>,
 }
 
 impl Datapath {
     /// Loads and pins the programs, with empty plan tables. Nothing is attached.
     pub fn load(settings: &Settings, dirs: Dirs) -> Result<Self> {
+        Self::load_with(settings, dirs, Capacity::default())
+    }
+
+    /// With plan tables as near to `capacity` as the settings allow.
+    pub(crate) fn load_with(settings: &Settings, dirs: Dirs, capacity: Capacity) -> Result<Self> {
         let state = State::open(dirs.state, settings, dirs.serving)?;
-        let sizes = tables::sizes(settings.tables);
+        let capacity = capacity.within(settings.tables);
         let params = Params {
             secret: rand::random(),
             hz: Clock::hz()?,
-            frontend_buckets: tables::frontend_buckets(settings.tables),
+            frontend_buckets: capacity.buckets(),
             tunnel_port: Port::new(settings.dsr_port).0.into(),
             pod_sockets: (settings.socket_lb == SocketLb::All).into(),
             ..Params::default()
         };
-        let mut recipe = Recipe { params, sizes: sizes.to_vec(), shared: Vec::new(), log: settings.datapath_log };
+        let mut recipe =
+            Recipe { params, sizes: capacity.map_sizes().into(), shared: Vec::new(), log: settings.datapath_log };
         state.contribute(&mut recipe)?;
         let log = kernel::load(&recipe, dirs.generation)?;
         // Plan layout 2 only adds maps, so the release that is being gone back to can read it as its own.
@@ -146,16 +157,53 @@ impl Datapath {
             node_ports: port_range(&settings.node_port_range),
             host: HostFacts::default(),
             host_waits: false,
-            notices: Vec::new(),
+            refusals: Vec::new(),
             last_retry: Instant::now(),
+            audit: None,
         })
     }
 
     /// Sets or removes an owner's frontends. What is refused is kept, and written as soon as it fits.
     pub fn apply(&mut self, owner: &Owner, plan: Option<Arc<ServicePlan>>) -> Result<(), Refusal> {
         self.inherit();
-        plan.iter().for_each(|plan| self.policy.add_endpoints(plan));
+        if let Some(plan) = &plan {
+            self.policy.add_endpoints(plan);
+            self.audit.iter().for_each(|audit| audit.add(plan));
+        }
         self.services.apply(owner, plan)
+    }
+
+    /// As [`Self::apply`], with a refusal among the next tick's notices.
+    pub(crate) fn apply_prepared(&mut self, owner: &Owner, plan: Option<Arc<ServicePlan>>, prepared: &Prepared) {
+        self.services.tables.prepared.clone_from(prepared);
+        let refusal = self.apply(owner, plan).err();
+        self.services.tables.prepared = Prepared::default();
+        self.refusals.extend(refusal.map(|refusal| (owner.clone(), refusal)));
+    }
+
+    /// Whether the plan is likely to be written, and so worth preparing.
+    pub(crate) fn may_fit(&self, owner: &Owner, plan: &ServicePlan) -> bool {
+        self.services.may_fit(owner, plan)
+    }
+
+    pub(crate) fn capacity(&self) -> Capacity {
+        self.services.tables.capacity()
+    }
+
+    /// Some if a new generation with plan tables of this size would do better than this one.
+    pub(crate) fn better_capacity(&self) -> Option<Capacity> {
+        self.services.better_capacity()
+    }
+
+    /// Hands over the waiting owners that there may now be room for, and that `is_large` picks.
+    pub(crate) fn take_due(&mut self, is_large: impl Fn(&ServicePlan) -> bool) -> Vec<Owner> {
+        let due = self.services.due().into_iter().filter(|(_, plan)| is_large(plan));
+        due.map(|(owner, _)| owner).inspect(|owner| self.services.postpone(owner)).collect()
+    }
+
+    /// For when larger tables are on their way.
+    pub(crate) fn forget_lack_of_room(&mut self) {
+        self.refusals.retain(|(_, refusal)| !matches!(refusal, Refusal::FrontendsFull | Refusal::ArenaFull));
     }
 
     fn inherit(&mut self) {
@@ -173,7 +221,7 @@ impl Datapath {
     /// Ends a batch of changes. The first batch is the whole plan.
     pub fn commit(&mut self) {
         self.inherit();
-        self.notices.extend(self.services.commit().into_iter().map(|(owner, refusal)| (owner, refusal.into())));
+        self.refusals.extend(self.services.commit());
         self.note_use();
     }
 
@@ -259,6 +307,12 @@ impl Datapath {
         !self.state.has_flows_to_move() && self.guarded_ports != Some(self.snat_ports())
     }
 
+    /// Whether SNAT could give a flow this source on its way to this destination.
+    pub(crate) fn may_translate_to(&self, source: SocketAddr, destination: SocketAddr) -> bool {
+        self.host.may_translate_to(source)
+            || (self.host.local_addresses.contains(&source.ip()) && self.policy.shares_ports_towards(destination))
+    }
+
     fn snat_ports(&self) -> String {
         format!("{:?}", self.host.snat_ports)
     }
@@ -327,36 +381,51 @@ impl Datapath {
     pub fn tick(&mut self) -> Vec<(Owner, Notice)> {
         self.log.iter_mut().for_each(DatapathLog::flush);
         self.services.tables.reclaim();
-        self.services.advance_ramps();
+        self.services.tables.expire_history(Instant::now());
+        self.services.advance_ramps(Instant::now() + BUDGET);
         if self.policy.follow_tags() {
             self.services.tables.recheck_flows();
         }
-        if self.last_retry.elapsed() >= RETRY {
+        let mut notices = Vec::from_iter(self.refusals.drain(..).map(|(owner, refusal)| (owner, refusal.into())));
+        self.refusals = self.services.retry(Some(Instant::now() + BUDGET));
+        if self.host_waits && self.last_retry.elapsed() >= RETRY {
             self.last_retry = Instant::now();
-            self.services.retry();
-            if self.host_waits {
-                self.publish_host();
-            }
+            self.publish_host();
         }
         self.services.tables.commit();
         self.note_use();
         match self.ejector.review(&self.services, &self.clock) {
-            Ok(notices) => self.notices.extend(notices),
+            Ok(ejections) => notices.extend(ejections),
             Err(error) => debug!("cannot review the failing backends: {error:#}"),
         }
-        std::mem::take(&mut self.notices)
+        notices
     }
 
     /// Checks the kernel's tables against the plan, repairs them, and returns how many things differed.
     pub fn audit(&mut self) -> usize {
-        self.sockets_seen = [FxHashMap::default(), std::mem::take(&mut self.sockets_seen[0])];
-        let (repaired, drifted) = self.services.tables.audit();
-        if drifted > 0 {
-            self.services.rewrite_all();
+        self.audit = None;
+        self.begin_audit();
+        self.advance_audit_until(None).unwrap_or(0)
+    }
+
+    /// Unless one is under way.
+    pub(crate) fn begin_audit(&mut self) {
+        if self.audit.is_none() {
+            self.sockets_seen = [FxHashMap::default(), std::mem::take(&mut self.sockets_seen[0])];
+            self.audit = Some(Audit::begin(&mut self.services));
         }
-        self.policy.keep_endpoints(self.services.plans());
+    }
+
+    /// Does a tick's worth of the audit. At its end, returns how many things differed.
+    pub(crate) fn advance_audit(&mut self) -> Option<usize> {
+        self.advance_audit_until(Some(Instant::now() + BUDGET))
+    }
+
+    fn advance_audit_until(&mut self, until: Option<Instant>) -> Option<usize> {
+        let differed = self.audit.as_mut()?.advance(&mut self.services, &self.policy, until)?;
+        self.audit = None;
         self.publish_host();
-        repaired + drifted
+        Some(differed)
     }
 
     /// Whether the connect hook sent this UDP socket to `peer`, which no longer serves its frontend.

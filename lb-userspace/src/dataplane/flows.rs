@@ -16,7 +16,7 @@ use lb_common::{
     tuple::{Kind, TCP, Tuple},
 };
 
-use super::kernel::{Mapped, Maps, pinned};
+use super::kernel::{Clock, Mapped, Maps, pinned};
 
 /// The names of a table's maps: its index, its records, and the rest of their IPv6 addresses.
 pub type Names = [&'static str; 3];
@@ -67,11 +67,12 @@ pub(crate) struct Census {
 
 /// Nothing sweeps the table, so each record has to be looked at. Little of it is mapped at a time.
 pub(crate) fn census(maps: &Maps, now: u64) -> Result<Census> {
-    let mut census = Census { live: 0, evictable: 0 };
+    let (mut census, hz) = (Census { live: 0, evictable: 0 }, Clock::hz()?);
     pinned::FLOW_RECORDS.windows(maps, u32::MAX, |_, records| {
-        for word in records.iter().map(|record| Word(record.word.get())).filter(|word| word.live(now)) {
-            census.live += 1;
-            census.evictable += u32::from(word.state().evictable());
+        for record in records {
+            let word = Word(record.word.get());
+            census.live += u32::from(word.live(now));
+            census.evictable += u32::from(word.live(now) && record.may_give_way(word.state(), hz));
         }
     })?;
     Ok(census)

@@ -1,6 +1,7 @@
 //! The kernel side: loading, attaching, and writing the plan into maps.
 
 pub mod attach;
+mod audit;
 mod counters;
 mod datapath;
 mod ejection;
@@ -20,6 +21,7 @@ mod room;
 mod services;
 mod state;
 mod tables;
+mod waiting;
 
 pub use self::{
     counters::{Counters, Traffic},
@@ -32,5 +34,5 @@ pub use self::{
 pub(crate) use self::{
     policy::{Routing, Steering, Tags},
     state::Migration,
-    tables::encode::read_members,
+    tables::{Capacity, Prepared, encode::read_members},
 };

@@ -4,12 +4,11 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result};
 use aya::maps::lpm_trie::Key;
-use bytemuck::Zeroable;
 use ipnet::IpNet;
 pub(crate) use lb_common::internal::policy::Steering;
 use lb_common::{
     internal::policy::{self, EndpointFilter, OnLink, Policy, PolicyFlags},
-    tuple::{Addr, Endpoint},
+    tuple::{Addr, Endpoint, Kind, TCP},
 };
 use rustc_hash::FxHashMap;
 
@@ -26,6 +25,8 @@ pub(crate) struct Routing {
     pub subnets: Vec<(u32, IpNet)>,
     /// Whether a default route takes the host's packets to frontends in IPv4, then in IPv6.
     pub default_routes: [bool; 2],
+    /// Whether SNAT may go on to the host's ports once its own are in use.
+    pub shares_ports: bool,
 }
 
 pub(super) struct NodePolicy {
@@ -78,6 +79,7 @@ impl NodePolicy {
         for (v6, present) in [false, true].into_iter().zip(routing.default_routes) {
             self.policy().set(PolicyFlags::default_route(v6), present);
         }
+        self.policy().set(PolicyFlags::SHARES_PORTS, routing.shares_ports);
         let mut wanted = FxHashMap::default();
         for &(index, net) in &routing.subnets {
             // A next hop that is in none of the device's subnets gets its first address.
@@ -100,20 +102,24 @@ impl NodePolicy {
         Ok(true)
     }
 
+    /// Whether SNAT may reach this TCP endpoint from any port.
+    pub fn shares_ports_towards(&self, endpoint: SocketAddr) -> bool {
+        self.policy().has(PolicyFlags::SHARES_PORTS)
+            && self.policy().endpoints.may_hold(&endpoint.into(), Kind::new(endpoint.is_ipv6(), TCP))
+    }
+
     /// To be called before the plan is published.
     pub fn add_endpoints(&self, plan: &ServicePlan) {
         add_endpoints(&self.policy().endpoints, plan);
     }
 
-    /// Forgets the endpoints that are in none of these plans.
-    pub fn keep_endpoints<'a>(&self, plans: impl Iterator<Item = &'a ServicePlan>) {
-        let fresh = EndpointFilter::zeroed();
-        plans.for_each(|plan| add_endpoints(&fresh, plan));
-        self.policy().endpoints.copy_from(&fresh);
+    /// Forgets every other endpoint.
+    pub fn keep_endpoints(&self, kept: &EndpointFilter) {
+        self.policy().endpoints.copy_from(kept);
     }
 }
 
-fn add_endpoints(filter: &EndpointFilter, plan: &ServicePlan) {
+pub(super) fn add_endpoints(filter: &EndpointFilter, plan: &ServicePlan) {
     // A port's frontends come together, and share their list.
     for frontends in
         plan.frontends.chunk_by(|a, b| std::sync::Arc::ptr_eq(&a.serving, &b.serving) && a.protocol == b.protocol)

@@ -19,7 +19,7 @@ pub(super) struct Ramp {
     /// When each joined, and how long it takes.
     growing: FxHashMap<SocketAddr, (Instant, Duration)>,
     /// The moment that the published weights are for.
-    at: Instant,
+    pub at: Instant,
 }
 
 /// Under DSR every node must weigh the backends alike, so none ramps by its own clock.

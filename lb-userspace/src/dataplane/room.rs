@@ -29,7 +29,16 @@ pub(super) fn endpoints(plan: &ServicePlan) -> usize {
 
 /// The plan's frontends that exist, with as many backends as before.
 pub(super) fn within(room: &Room, plan: &ServicePlan) -> ServicePlan {
-    let fitted = |frontend: &Frontend| Some(narrow(frontend, room.get(&key(frontend))?));
+    // Frontends share their lists, and must go on doing so.
+    let mut narrowed = FxHashMap::default();
+    let fitted = |frontend: &Frontend| {
+        let before = room.get(&key(frontend))?;
+        let lists =
+            ([&frontend.internal, &frontend.external].map(Arc::as_ptr), [&frontend.serving, before].map(Arc::as_ptr));
+        let Frontend { internal, external, serving, .. } =
+            narrowed.entry(lists).or_insert_with(|| narrow(frontend, before)).clone();
+        Some(Frontend { internal, external, serving, ..frontend.clone() })
+    };
     ServicePlan { frontends: plan.frontends.iter().filter_map(fitted).collect(), ..plan.clone() }
 }
 
@@ -44,9 +53,11 @@ fn narrow(frontend: &Frontend, before: &[SocketAddr]) -> Frontend {
     });
     serving.truncate(before.len());
     serving.sort_unstable();
-    let [internal, external] = choices.map(|choice| {
+    let narrowed = |choice: &Arc<Choice>| {
         let kept = choice.backends.iter().filter(|backend| serving.binary_search(&backend.address).is_ok());
         Arc::new(Choice { backends: kept.copied().collect(), ..Choice::clone(choice) })
-    });
+    };
+    let internal = narrowed(choices[0]);
+    let external = if Arc::ptr_eq(choices[0], choices[1]) { internal.clone() } else { narrowed(choices[1]) };
     Frontend { internal, external, serving: serving.into(), ..frontend.clone() }
 }

@@ -1,6 +1,6 @@
 //! Which owners are in the tables: their numbers, the limits on them, and those waiting for room.
 
-use std::{collections::VecDeque, io, sync::Arc};
+use std::{collections::VecDeque, io, sync::Arc, time::Instant};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -8,7 +8,8 @@ use super::{
     Counters, Refusal,
     ramp::Ramp,
     room::{Room, endpoints, room_of, size, within},
-    tables::Tables,
+    tables::{Capacity, Growth, Shortage, Tables, lack},
+    waiting::{AFTER_FAILURE, Need, Supply, Waiting},
 };
 use crate::{
     config,
@@ -28,7 +29,7 @@ pub(super) struct Services {
     owners: FxHashMap<Owner, Programmed>,
     endpoints: usize,
     /// The plans that did not fit, or not whole.
-    waiting: FxHashMap<Owner, Arc<ServicePlan>>,
+    waiting: FxHashMap<Owner, Waiting>,
     ramps: FxHashMap<Owner, Ramp>,
     /// By owner. `None` after the first commit.
     inherited: Option<FxHashMap<String, Legacy>>,
@@ -124,8 +125,8 @@ impl Services {
     }
 
     /// Those in the tables, and those that wait for room.
-    pub fn plans(&self) -> impl Iterator<Item = &ServicePlan> {
-        self.owners.values().map(|owner| &owner.plan).chain(self.waiting.values()).map(Arc::as_ref)
+    pub fn plans(&self) -> impl Iterator<Item = &Arc<ServicePlan>> {
+        self.owners.values().map(|owner| &owner.plan).chain(self.waiting.values().map(|waiting| &waiting.plan))
     }
 
     /// The owners and the endpoints in the tables, and the owners that wait for room.
@@ -138,25 +139,99 @@ impl Services {
         let Some(plan) = plan.filter(|plan| !plan.frontends.is_empty()) else { return self.remove(owner) };
         let name = owner.to_string();
         if self.inherited.as_ref().is_some_and(|ids| !ids.is_empty() && !ids.contains_key(&name)) {
-            self.waiting.insert(owner.clone(), plan);
+            self.waiting.insert(owner.clone(), Waiting { plan, need: Need::Turn });
             return Ok(());
         }
-        let outcome = self.write(owner, &name, plan.clone());
-        if outcome.is_err() {
-            // Backends that have gone must go even so.
-            if let Some(fitted) = self.owners.get(owner).map(|old| within(&room_of(&old.plan), &plan)) {
-                let _ = self.write(owner, &name, Arc::new(fitted));
-            }
-            self.waiting.insert(owner.clone(), plan);
-        }
+        let Err(refusal) = self.write(owner, &name, plan.clone()) else { return Ok(()) };
+        let mut need = self.need(owner, &plan, &refusal);
         // The first commit may yet find it room, and reports it if not.
-        if self.legacy(&name).is_some() { Ok(()) } else { outcome }
+        let is_refused = need != Need::Turn && self.legacy(&name).is_none();
+        // Backends that have gone must go even so.
+        if let Some(old) = self.owners.get(owner).filter(|_| need != Need::Turn) {
+            let fitted = Arc::new(within(&room_of(&old.plan), &plan));
+            if let Err(refusal) = self.write(owner, &name, fitted.clone()) {
+                need = match self.need(owner, &fitted, &refusal) {
+                    Need::Room { room, .. } => Need::Compaction { room },
+                    other => other,
+                };
+            }
+        }
+        self.waiting.insert(owner.clone(), Waiting { plan, need });
+        if is_refused { Err(refusal) } else { Ok(()) }
+    }
+
+    fn frontends(&self, owner: &Owner) -> &[Frontend] {
+        self.owners.get(owner).map_or(&[], |old| &old.plan.frontends)
+    }
+
+    fn supply(&self) -> Supply {
+        let endpoints = (self.limits.endpoints as usize).saturating_sub(self.endpoints);
+        Supply { services: self.free_ids.len(), endpoints, room: self.tables.room(), now: Instant::now() }
+    }
+
+    fn added_endpoints(&self, owner: &Owner, plan: &ServicePlan) -> usize {
+        endpoints(plan).saturating_sub(self.owners.get(owner).map_or(0, |old| endpoints(&old.plan)))
+    }
+
+    /// What would let the plan in that has just been refused.
+    fn need(&mut self, owner: &Owner, plan: &ServicePlan, refusal: &Refusal) -> Need {
+        let room = self.tables.room();
+        let more = match refusal {
+            Refusal::TooManyServices(_) => return Need::Service,
+            Refusal::TooManyEndpoints(_) => return Need::Endpoints(self.added_endpoints(owner, plan)),
+            Refusal::Write(_) => return Need::Time(Instant::now() + AFTER_FAILURE),
+            _ if self.tables.take_shortage() == Some(Shortage::Passing) => return Need::Turn,
+            Refusal::FrontendsFull => Capacity { records: room.records + 1, cells: 0 },
+            Refusal::ArenaFull => Capacity { records: 0, cells: room.cells + 1 },
+        };
+        let (old, new) = (self.frontends(owner), &plan.frontends);
+        Need::Room {
+            room: self.tables.room_to_grow(old, new).max(more),
+            taken: Capacity::of(new).minus(Capacity::of(old)),
+        }
+    }
+
+    /// Whether the plan is likely to be written. It is quick to say.
+    pub fn may_fit(&self, owner: &Owner, plan: &ServicePlan) -> bool {
+        let supply = self.supply();
+        (supply.services > 0 || self.owners.contains_key(owner))
+            && self.added_endpoints(owner, plan) <= supply.endpoints
+            && (self.growth(owner, "", plan) == Growth::Stays
+                || lack(supply.room, self.tables.room_to_grow(self.frontends(owner), &plan.frontends)).is_ok())
+    }
+
+    /// Some if a new generation with tables of this size would do better than these.
+    pub fn better_capacity(&self) -> Option<Capacity> {
+        let (capacity, room) = (self.tables.capacity(), self.tables.room());
+        let (mut most, mut all, mut is_stuck) = (self.tables.margin(), Capacity::default(), false);
+        for waiting in self.waiting.values() {
+            match waiting.need {
+                Need::Room { room, taken } => (most, all) = (most.max(room), all.plus(taken)),
+                Need::Compaction { room } => (most, is_stuck) = (most.max(room), true),
+                Need::Turn | Need::Time(_) | Need::Service | Need::Endpoints(_) => {}
+            }
+        }
+        let needed = capacity.minus(room).plus(all).plus(most);
+        let grown = |needed: u64, present: u64| if needed > present { needed + needed / 4 } else { present };
+        let better =
+            Capacity { records: grown(needed.records, capacity.records), cells: grown(needed.cells, capacity.cells) };
+        Some(better.within(self.limits)).filter(|&better| better != capacity || is_stuck)
+    }
+
+    fn growth(&self, owner: &Owner, name: &str, plan: &ServicePlan) -> Growth {
+        let held = match self.legacy(name).filter(|_| !self.owners.contains_key(owner)) {
+            Some(legacy) => size(legacy.room.values()),
+            None => size(self.frontends(owner).iter().map(|frontend| &frontend.serving)),
+        };
+        let wanted = size(plan.frontends.iter().map(|frontend| &frontend.serving));
+        if wanted.0 > held.0 || wanted.1 > held.1 { Growth::Grows } else { Growth::Stays }
     }
 
     fn remove(&mut self, owner: &Owner) -> Result<(), Refusal> {
         let Some(old) = self.owners.get(owner) else { return Ok(()) };
-        if let Err(refusal) = self.tables.replace("", old.id, &old.plan.frontends, &[], false) {
-            self.waiting.insert(owner.clone(), Arc::default());
+        if let Err(refusal) = self.tables.replace("", old.id, &old.plan.frontends, &[], Growth::Stays) {
+            let need = Need::Time(Instant::now() + AFTER_FAILURE);
+            self.waiting.insert(owner.clone(), Waiting { plan: Arc::default(), need });
             return Err(refusal);
         }
         self.endpoints -= endpoints(&old.plan);
@@ -180,14 +255,8 @@ impl Services {
         if known.is_none() && !self.shares_counters {
             self.counters.reset(id)?;
         }
-        let before = old.map_or(&[][..], |old| &old.plan.frontends);
-        let held = match self.legacy(name).filter(|_| old.is_none()) {
-            Some(legacy) => size(legacy.room.values()),
-            None => size(before.iter().map(|frontend| &frontend.serving)),
-        };
-        let wanted = size(plan.frontends.iter().map(|frontend| &frontend.serving));
-        let grows = wanted.0 > held.0 || wanted.1 > held.1;
-        self.tables.replace(name, id, before, ramped.as_ref().unwrap_or(&plan.frontends), grows)?;
+        let (before, growth) = (old.map_or(&[][..], |old| &old.plan.frontends), self.growth(owner, name, &plan));
+        self.tables.replace(name, id, before, ramped.as_ref().unwrap_or(&plan.frontends), growth)?;
 
         if known.is_none() {
             self.free_ids.pop_front();
@@ -211,7 +280,8 @@ impl Services {
             let used: FxHashSet<_> = self.owners.values().map(|owner| owner.id).collect();
             let ids = inherited.into_values().map(|legacy| legacy.id);
             self.free_ids.extend(ids.filter(|id| *id <= self.limits.services && !used.contains(id)));
-            refused = self.retry();
+            self.waiting.values_mut().for_each(|waiting| waiting.need = Need::Turn);
+            refused = self.retry(None);
             self.tables.expose_all();
         }
         self.tables.commit();
@@ -223,13 +293,13 @@ impl Services {
     fn restore_rooms(&mut self) {
         let written: Vec<_> = self.owners.iter().map(|(owner, old)| (owner.clone(), old.plan.clone())).collect();
         for (owner, plan) in written {
-            let wanted = self.waiting.remove(&owner).unwrap_or(plan);
+            let wanted = self.waiting.remove(&owner).unwrap_or(Waiting { plan, need: Need::Turn });
             let _ = self.remove(&owner);
             self.waiting.insert(owner, wanted);
         }
         let legacies = self.inherited.take().unwrap_or_default();
         self.inherit(legacies);
-        for (owner, plan) in self.waiting.clone() {
+        for (owner, plan) in Vec::from_iter(self.waiting.iter().map(|(owner, it)| (owner.clone(), it.plan.clone()))) {
             let name = owner.to_string();
             let fitted = self.legacy(&name).map(|legacy| within(&legacy.room, &plan));
             if let Some(fitted) = fitted.filter(|fitted| !fitted.frontends.is_empty()) {
@@ -238,14 +308,35 @@ impl Services {
         }
     }
 
-    /// Tries the waiting plans again, and returns those that still wait.
-    pub fn retry(&mut self) -> Vec<(Owner, Refusal)> {
-        let mut waiting: Vec<_> = self.waiting.drain().collect();
-        waiting.sort_by_cached_key(|(owner, _)| (!self.owners.contains_key(owner), owner.clone()));
-        waiting
+    /// The waiting owners that there may be room for now, with those first that are in the tables.
+    pub fn due(&self) -> Vec<(Owner, Arc<ServicePlan>)> {
+        let supply = self.supply();
+        let due = self.waiting.iter().filter(|(_, waiting)| waiting.need.is_met_by(supply));
+        let mut due: Vec<_> = due.map(|(owner, waiting)| (owner.clone(), waiting.plan.clone())).collect();
+        due.sort_by_cached_key(|(owner, _)| (!self.owners.contains_key(owner), owner.clone()));
+        due
+    }
+
+    /// Leaves the next try of a plan to the caller, for a while.
+    pub fn postpone(&mut self, owner: &Owner) {
+        self.waiting
+            .get_mut(owner)
             .into_iter()
-            .filter_map(|(owner, plan)| self.apply(&owner, Some(plan)).err().map(|why| (owner, why)))
-            .collect()
+            .for_each(|it| it.need = Need::Time(Instant::now() + 60 * AFTER_FAILURE));
+    }
+
+    /// Tries the plans that are due while there is time, and returns those that are refused.
+    pub fn retry(&mut self, until: Option<Instant>) -> Vec<(Owner, Refusal)> {
+        let mut refused = Vec::new();
+        for (owner, plan) in self.due() {
+            if self.waiting[&owner].need.is_met_by(self.supply()) {
+                refused.extend(self.apply(&owner, Some(plan)).err().map(|why| (owner, why)));
+            }
+            if until.is_some_and(|until| Instant::now() >= until) {
+                break;
+            }
+        }
+        refused
     }
 
     /// Writes owners again as they are. What fails stays as it was.
@@ -259,7 +350,16 @@ impl Services {
         self.rewrite(self.owners.keys().cloned().collect());
     }
 
-    pub fn advance_ramps(&mut self) {
-        self.rewrite(self.ramps.iter().filter(|(_, ramp)| ramp.is_due()).map(|(owner, _)| owner.clone()).collect());
+    /// Those whose step is the oldest go first, while there is time.
+    pub fn advance_ramps(&mut self, until: Instant) {
+        let due = self.ramps.iter().filter(|(_, ramp)| ramp.is_due());
+        let mut due: Vec<_> = due.map(|(owner, ramp)| (ramp.at, owner.clone())).collect();
+        due.sort_unstable();
+        for (_, owner) in due {
+            self.rewrite(vec![owner]);
+            if Instant::now() >= until {
+                break;
+            }
+        }
     }
 }

@@ -4,7 +4,8 @@
 //! is hooked: the master where it faces outside, and the ports where they are pods.
 
 use std::{
-    collections::BTreeMap,
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
     fmt,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
 };
@@ -143,7 +144,7 @@ pub fn node_port_addresses(view: &View, wishes: &Wishes<'_>, setting: &NodePortA
     let node = Node::new(view, wishes);
     let primary = primary_addresses(view, wishes);
     let outside = view.links.values().filter(|link| node.role(link) == Some(Role::Outside));
-    let outside: Vec<_> = outside.flat_map(|link| view.addresses_of(link.index)).map(IpNet::addr).collect();
+    let outside: BTreeSet<_> = outside.flat_map(|link| view.addresses_of(link.index)).map(IpNet::addr).collect();
     let wanted = |ip: &IpAddr| match setting {
         NodePortAddresses::Primary => primary.contains(ip),
         NodePortAddresses::Cidrs(cidrs) if cidrs.iter().any(|cidr| cidr.addr().is_ipv6() == ip.is_ipv6()) => {
@@ -176,13 +177,37 @@ struct Node<'a> {
     wishes: &'a Wishes<'a>,
     /// For each device with a VLAN, macvlan or ipvlan on top, the first of those.
     uppers: BTreeMap<u32, &'a Link>,
+    /// Each bridge's ports.
+    ports: BTreeMap<u32, Vec<&'a Link>>,
+    /// What each of a master's ports needs to know of it, worked out once.
+    masters: RefCell<BTreeMap<u32, Master>>,
+}
+
+#[derive(Clone, Copy)]
+struct Master {
+    role: Option<Role>,
+    has_only_guest_ports: bool,
 }
 
 impl<'a> Node<'a> {
     fn new(view: &'a View, wishes: &'a Wishes<'a>) -> Self {
         let stacked = |link: &&Link| matches!(link.kind.as_str(), "vlan" | "macvlan" | "macvtap" | "ipvlan" | "ipvtap");
         let uppers = view.links.values().rev().filter(stacked).filter_map(|link| Some((link.lower?, link))).collect();
-        Self { view, wishes, uppers }
+        let mut ports = BTreeMap::<_, Vec<_>>::new();
+        for (master, link) in view.links.values().filter_map(|link| Some((view.links.get(&link.master?)?, link))) {
+            ports.entry(master.index).or_default().extend((master.kind == "bridge").then_some(link));
+        }
+        Self { view, wishes, uppers, ports, masters: RefCell::default() }
+    }
+
+    fn master(&self, link: &Link) -> Master {
+        let known = self.masters.borrow().get(&link.index).copied();
+        known.unwrap_or_else(|| {
+            let has_only_guest_ports = self.ports(link).all(|port| is_pair(port) || is_tap(port));
+            let master = Master { role: self.role(link), has_only_guest_ports };
+            self.masters.borrow_mut().insert(link.index, master);
+            master
+        })
     }
 
     fn role(&self, link: &Link) -> Option<Role> {
@@ -202,18 +227,18 @@ impl<'a> Node<'a> {
     }
 
     fn role_of_port(&self, link: &Link, master: &Link) -> Option<Role> {
-        let master_outside = self.role(master) == Some(Role::Outside);
+        let Master { role: master_role, has_only_guest_ports } = self.master(master);
+        let master_outside = master_role == Some(Role::Outside);
         if !master_outside && self.wishes.names(link) {
             return Some(Role::Outside);
         }
         // An uplink bridge with only veths has its own way out among them, and nothing tells that one from a pod's.
-        let may_be_uplink = master_outside && self.ports(master).all(|port| is_pair(port) || is_tap(port));
+        let may_be_uplink = master_outside && has_only_guest_ports;
         let bridged = matches!(master.kind.as_str(), "bridge" | "openvswitch");
         // A bridge that is hooked sees its guests' packets itself, and one with no address only switches them.
         let peer_is_port = is_pair(link) && self.peer(link).is_some_and(|peer| peer.master.is_some());
-        let guest = (is_tap(link) || peer_is_port)
-            && self.role(master).is_none()
-            && !self.view.addresses_of(master.index).is_empty();
+        let guest =
+            (is_tap(link) || peer_is_port) && master_role.is_none() && !self.view.addresses_of(master.index).is_empty();
         (bridged && !may_be_uplink && (guest || self.leads_to_pod(link))).then_some(Role::Pod)
     }
 
@@ -263,9 +288,7 @@ impl<'a> Node<'a> {
     }
 
     fn ports(&self, master: &Link) -> impl Iterator<Item = &Link> {
-        let index = master.index;
-        let links = (master.kind == "bridge").then(|| self.view.links.values());
-        links.into_iter().flatten().filter(move |link| link.master == Some(index))
+        self.ports.get(&master.index).into_iter().flatten().copied()
     }
 
     /// A veth whose other end has left for another namespace, and that carries no other device.

@@ -15,7 +15,13 @@ const OPEN: RangeInclusive<u8> = 3..=5;
 
 /// The source and destination of each open one, after any NAT, whose source is `wanted`.
 pub fn open_from(wanted: impl Fn(SocketAddr) -> bool) -> io::Result<Vec<(SocketAddr, SocketAddr)>> {
-    netlink::list_netfilter(GET, |message| parse(message).filter(|(source, _)| wanted(*source)))
+    open_between(|source, _| wanted(source))
+}
+
+pub(crate) fn open_between(
+    wanted: impl Fn(SocketAddr, SocketAddr) -> bool,
+) -> io::Result<Vec<(SocketAddr, SocketAddr)>> {
+    netlink::list_netfilter(GET, |message| parse(message).filter(|&(source, destination)| wanted(source, destination)))
 }
 
 pub(super) fn parse(message: &[u8]) -> Option<(SocketAddr, SocketAddr)> {

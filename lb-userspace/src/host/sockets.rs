@@ -1,12 +1,13 @@
 //! The sockets of the node's own network namespace.
 
 use std::{
-    io,
+    fs, io,
     net::{IpAddr, SocketAddr},
     os::{fd::AsRawFd, unix::net::UnixDatagram},
 };
 
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
+use nix::sys::socket::{Shutdown, SockaddrStorage, getpeername, getsockname, shutdown};
 
 use crate::sys::netlink::{Netlink, bytes_at, u32_at};
 
@@ -28,6 +29,22 @@ pub fn netns_cookie() -> io::Result<u64> {
         libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, SO_NETNS_COOKIE, (&raw mut cookie).cast(), &mut length)
     };
     if result == 0 { Ok(cookie) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Shuts down this process's TCP connections from these addresses, so that whoever reads one opens another.
+pub(crate) fn shut_down_own(sources: &[IpAddr]) {
+    let descriptors = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    for descriptor in descriptors.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+        let Ok(local) = getsockname::<SockaddrStorage>(descriptor) else { continue };
+        let v4 = local.as_sockaddr_in().map(|address| IpAddr::from(address.ip()));
+        let source = v4.or(local.as_sockaddr_in6().map(|address| address.ip().to_canonical()));
+        // Listeners and the announcer's sockets have no peer.
+        if source.is_some_and(|source| sources.contains(&source)) && getpeername::<SockaddrStorage>(descriptor).is_ok()
+        {
+            // It may have been closed meanwhile.
+            let _ = shutdown(descriptor, Shutdown::Both);
+        }
+    }
 }
 
 /// Aborts each connected UDP socket for whose cookie and peer `stale` holds, and returns how many.

@@ -25,7 +25,7 @@ use super::{
     split::{LineSplitter, ListSplitter},
     wire::{Metadata, WatchEvent},
 };
-use crate::model::Key;
+use crate::model::{Key, shorten};
 
 /// Objects in a page. Pages are decoded as they arrive, so this bounds the server's memory, not ours.
 const PAGE_SIZE: &str = "500";
@@ -248,7 +248,9 @@ impl<T: DeserializeOwned> Reflector<T> {
             Ok(object) => self.pending.push(Change::Put(key, object)),
             Err(error) => {
                 self.tracker.count(|counts| counts.invalid_objects += 1);
-                warn!("skipping {key} of {}: {error}", self.resource.path);
+                let mut message = format!("skipping {key} of {}: {error}", self.resource.path);
+                shorten(&mut message);
+                warn!("{message}");
             }
         }
     }

@@ -14,8 +14,8 @@ pub(crate) use intern::intern;
 pub use key::Key;
 pub use protocol::Protocol;
 pub(crate) use spelling::nearest;
-pub(crate) use text::is_name;
 pub use text::{is_dns_name, is_label_key, parse_cidr, parse_duration, parse_ip};
+pub(crate) use text::{is_name, shorten};
 
 /// The group that owns the sockets by which an agent reaches the API server. Fairlead's nftables table leaves their
 /// packets alone, so that a table which is out of date cannot cut off the agent that would mend it.

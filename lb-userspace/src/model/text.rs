@@ -29,6 +29,17 @@ fn is_word(text: &str, inner: &str) -> bool {
     text.starts_with(edge) && text.ends_with(edge) && text.chars().all(|c| edge(c) || inner.contains(c))
 }
 
+/// Cuts the middle out of a message that quotes a very long value. Its start names the field, and its end the remedy.
+pub(crate) fn shorten(message: &mut String) {
+    const KEPT: usize = 400;
+    if message.len() > 2 * KEPT + 100 {
+        let middle = message.floor_char_boundary(KEPT)..message.ceil_char_boundary(message.len() - KEPT);
+        let note = format!("[… {} bytes …]", middle.len());
+        message.replace_range(middle, &note);
+        message.shrink_to_fit();
+    }
+}
+
 /// Reads an address leniently: leading zeros are decimal, and an IPv4-mapped address is IPv4.
 pub fn parse_ip(text: &str) -> Option<IpAddr> {
     parse_as_written(text).map(|address| address.to_canonical())

@@ -30,6 +30,9 @@ impl Tag {
     }
 }
 
+/// Each costs system calls on the agent's loop. The rest wait for a later call.
+const RETIRED_AT_ONCE: usize = 4096;
+
 struct Backend {
     tag: Tag,
     /// The plans that have it.
@@ -89,8 +92,9 @@ impl Backends {
     /// Forgets and returns those that have had no user since before the last call. A packet that was tagged just before
     /// its backend left the plan has long been translated by then.
     pub fn retire(&mut self) -> Vec<(SocketAddr, Tag)> {
-        self.unused.swap(0, 1);
-        let due = std::mem::take(&mut self.unused[0]);
+        let due: Vec<_> = self.unused[1].extract_if(|_| true).take(RETIRED_AT_ONCE).collect();
+        let [recent, older] = &mut self.unused;
+        older.extend(recent.drain());
         let gone: Vec<_> =
             due.into_iter().filter_map(|address| Some((address, self.all.remove(&address)?.tag))).collect();
         gone.iter().for_each(|(_, tag)| _ = self.taken.remove(tag));

@@ -1,6 +1,6 @@
 //! What the table's sets should hold, and how that has changed. No I/O.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{collections::hash_map::Entry, net::SocketAddr, sync::Arc};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -41,6 +41,8 @@ impl Changes {
 pub(super) struct Contents {
     pub backends: Backends,
     frontends: FxHashMap<FrontendKey, (Frontend, Slots)>,
+    /// How many owners have each frontend. One may take it before the other has let go.
+    owners: FxHashMap<FrontendKey, u32>,
     host: Host,
     /// What the kernel has yet to be told.
     pub changes: Changes,
@@ -51,19 +53,12 @@ pub(super) struct Contents {
 impl Contents {
     /// Replaces one owner's plan.
     pub fn apply(&mut self, old: Option<&ServicePlan>, new: Option<&ServicePlan>) {
-        for address in backends_of(new) {
-            let tag = self.backends.hold(address);
-            self.changes.replace(None, tag.map(|tag| Element::Backend(tag, address)));
-        }
-        backends_of(old).into_iter().for_each(|address| self.backends.release(address));
+        let [old_frontends, new_frontends] = [old, new].map(|plan| plan.map_or(&[][..], |plan| &plan.frontends));
+        self.hold(&backends_of(new_frontends));
+        backends_of(old_frontends).into_iter().for_each(|address| self.backends.release(address));
 
-        let kept: FxHashSet<_> = frontends_of(new).map(|(key, _)| key).collect();
-        for (key, _) in frontends_of(old).filter(|(key, _)| !kept.contains(key)) {
-            let slots = self.frontends.remove(&key).map(|(_, slots)| slots).unwrap_or_default();
-            self.changes.replace(slots.elements(key), None);
-            self.note_change(key);
-        }
-        for (key, frontend) in frontends_of(new) {
+        for (key, frontend) in frontends_of(new_frontends) {
+            *self.owners.entry(key).or_default() += 1;
             let known = self.frontends.get(&key);
             if known.is_some_and(|(known, _)| known == frontend) {
                 continue;
@@ -73,6 +68,29 @@ impl Contents {
             self.changes.replace(before.elements(key), slots.elements(key));
             self.frontends.insert(key, (frontend.clone(), slots));
             self.note_change(key);
+        }
+        for (key, _) in frontends_of(old_frontends) {
+            let Entry::Occupied(mut owners) = self.owners.entry(key) else { continue };
+            *owners.get_mut() -= 1;
+            if *owners.get() == 0 {
+                owners.remove();
+                let slots = self.frontends.remove(&key).map(|(_, slots)| slots).unwrap_or_default();
+                self.changes.replace(slots.elements(key), None);
+                self.note_change(key);
+            }
+        }
+    }
+
+    pub fn foresee(&mut self, frontends: &[Frontend]) {
+        let backends = backends_of(frontends);
+        self.hold(&backends);
+        backends.into_iter().for_each(|address| self.backends.release(address));
+    }
+
+    fn hold(&mut self, backends: &FxHashSet<SocketAddr>) {
+        for &address in backends {
+            let tag = self.backends.hold(address);
+            self.changes.replace(None, tag.map(|tag| Element::Backend(tag, address)));
         }
     }
 
@@ -144,16 +162,14 @@ impl Contents {
     }
 }
 
-fn frontends_of(plan: Option<&ServicePlan>) -> impl Iterator<Item = (FrontendKey, &Frontend)> {
-    plan.into_iter()
-        .flat_map(|plan| &plan.frontends)
-        .filter_map(|frontend| Some((FrontendKey::of(frontend)?, frontend)))
+fn frontends_of(frontends: &[Frontend]) -> impl Iterator<Item = (FrontendKey, &Frontend)> {
+    frontends.iter().filter_map(|frontend| Some((FrontendKey::of(frontend)?, frontend)))
 }
 
 /// All that the programs could pick or keep a flow on. Frontends share their lists, and each list is read once.
-fn backends_of(plan: Option<&ServicePlan>) -> FxHashSet<SocketAddr> {
+fn backends_of(frontends: &[Frontend]) -> FxHashSet<SocketAddr> {
     let (mut all, mut read) = (FxHashSet::default(), FxHashSet::<*const ()>::default());
-    for (_, frontend) in frontends_of(plan) {
+    for (_, frontend) in frontends_of(frontends) {
         if read.insert(Arc::as_ptr(&frontend.serving).cast()) {
             all.extend(frontend.serving.iter());
         }

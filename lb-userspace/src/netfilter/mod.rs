@@ -36,7 +36,11 @@ use self::{
     sets::{Element, Encoded, Role},
     watch::{Heard, Watch},
 };
-use crate::{dataplane::Tags, host::objections, plan::ServicePlan};
+use crate::{
+    dataplane::Tags,
+    host::objections,
+    plan::{Frontend, ServicePlan},
+};
 
 /// How the kernel's table stands to the contents, in rising order of what is known to be wrong.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -111,6 +115,11 @@ impl Table {
     /// Replaces one owner's plan.
     pub fn apply(&mut self, old: Option<&ServicePlan>, new: Option<&ServicePlan>) {
         self.contents.apply(old, new);
+    }
+
+    /// Adds the backends of frontends that are about to be applied. They retire as any others, if that does not happen.
+    pub fn foresee(&mut self, frontends: &[Frontend]) {
+        self.contents.foresee(frontends);
     }
 
     pub fn set_host(&mut self, host: Host) {

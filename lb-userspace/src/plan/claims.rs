@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, net::IpAddr, net::SocketAddr, sync::Arc};
 
 use rustc_hash::FxHashMap;
 
-use super::{Frontend, FrontendKind, Notice, Owner, ServicePlan};
+use super::{Frontend, FrontendKind, Notice, Owner, ServicePlan, limits};
 use crate::model::Protocol;
 
 /// An owner's new plan. `None` removes it.
@@ -48,7 +48,8 @@ pub(super) struct Claims {
 
 impl Claims {
     /// Replaces what an owner asks for. A draft holds no (address, port, protocol) twice.
-    pub fn set(&mut self, owner: &Owner, created: Option<i64>, draft: Option<ServicePlan>) {
+    pub fn set(&mut self, owner: &Owner, created: Option<i64>, mut draft: Option<ServicePlan>) {
+        draft.iter_mut().for_each(|draft| limits::bound(&mut draft.notices));
         let old = self.records.remove(owner).unwrap_or_default();
         let (draft, created) = (draft.map(Arc::new), created.unwrap_or(i64::MAX));
         let new = Record { draft, created, published: old.published.clone() };
@@ -129,5 +130,6 @@ fn granted(claims: &FxHashMap<Tuple, Vec<Claim>>, owner: &Owner, draft: &Arc<Ser
         plan.notices.push(Notice { reason: "FrontendConflict", message });
         false
     });
+    limits::bound(&mut plan.notices);
     Arc::new(plan)
 }

@@ -11,6 +11,8 @@ use ipnet::IpNet;
 use super::{
     Action, Frontend, FrontendKind, FrontendOptions, HealthCheck, NodeNeeds, Notice, Service, ServicePlan, ServicePort,
     Slice,
+    limits::Size,
+    ports::Ports,
     select::{Selection, Site, empty_choice, topology_keys},
 };
 use crate::{config::Settings, model::Family};
@@ -64,15 +66,25 @@ pub(super) fn draft<'a>(
         notices.push(Notice { reason: "ExternalIPsDisabled", message: message.into() });
     }
 
-    let mut frontends = Vec::new();
+    let (ports, mut size) = (Ports::new(slices), Size::default());
+    let families =
+        Vec::from_iter(service.cluster_ips.iter().map(|&ip| (Family::of(ip), Addresses::new(site, service, ip))));
+    for (family, addresses) in &families {
+        for port in &service.ports {
+            size.add(addresses.addresses.len() + usize::from(port.node_port.is_some()), ports.endpoints(port, *family));
+        }
+    }
+    if let Some(refusal) = size.refusal() {
+        notices.insert(0, refusal);
+        return ServicePlan { notices, ..ServicePlan::default() };
+    }
+
+    let (mut frontends, dsr) = (Vec::new(), uses_dsr(service, site.settings));
     let mut health_check = service.health_check_port.map(|port| HealthCheck { port, local_v4: None, local_v6: None });
-    for &cluster_ip in &service.cluster_ips {
-        let family = Family::of(cluster_ip);
-        let addresses = Addresses::new(site, service, cluster_ip);
+    for (family, addresses) in families {
         let mut local = BTreeSet::new();
         for port in &service.ports {
-            let dsr = uses_dsr(service, site.settings);
-            let selection = Selection::new(site, service, slices.clone(), port, family, dsr);
+            let selection = Selection::new(site, service, &ports, port, family, dsr);
             frontends.extend(addresses.frontends(port, &selection));
             local.extend(health_check.iter().flat_map(|_| selection.ready_local()).map(|backend| backend.ip()));
         }

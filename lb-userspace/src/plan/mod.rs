@@ -6,9 +6,11 @@ mod claims;
 mod frontends;
 mod gateway;
 mod input;
+mod limits;
 mod nodes;
 mod output;
 mod planner;
+mod ports;
 mod select;
 #[cfg(test)]
 mod tests;

@@ -3,8 +3,8 @@
 use std::{cell::OnceCell, collections::BTreeSet, net::SocketAddr, sync::Arc};
 
 use super::{
-    Action, Backend, Choice, Endpoint, Hints, Node, Servers, Service, ServicePort, Slice, TrafficPolicy, nodes::Nodes,
-    output::LOCAL_POLICY,
+    Action, Backend, Choice, Endpoint, Hints, Node, Servers, Service, ServicePort, TrafficPolicy, nodes::Nodes,
+    output::LOCAL_POLICY, ports::Ports,
 };
 use crate::{config::Settings, model::Family};
 
@@ -68,35 +68,32 @@ pub(super) struct Selection<'a> {
 }
 
 impl<'a> Selection<'a> {
-    /// `slices` come in the order of their names, which breaks the last ties between copies of an endpoint.
     pub fn new(
         site: Site<'a>,
         service: &'a Service,
-        slices: impl Iterator<Item = &'a Slice>,
-        port: &ServicePort,
+        ports: &Ports<'a>,
+        port: &'a ServicePort,
         family: Family,
         dsr: bool,
     ) -> Self {
-        let (mut all, mut any_slice, mut any_port) = (Vec::new(), false, false);
-        for slice in slices {
-            any_slice |= !slice.endpoints.is_empty();
-            for found in slice.ports.iter().filter(|found| found.name == port.name && found.protocol == port.protocol) {
-                any_port = true;
-                let endpoints = slice.endpoints.iter().filter(|endpoint| family.holds(endpoint.address));
-                all.extend(endpoints.map(|endpoint| Candidate {
-                    endpoint,
-                    port: found.port,
-                    weight: slice.weight,
-                    local: endpoint.node.as_deref() == Some(&site.settings.node_name),
-                }));
-            }
+        let mut all = Vec::with_capacity(ports.endpoints(port, family));
+        for &(slice, number) in ports.slices(port) {
+            let endpoints = slice.endpoints.iter().filter(|endpoint| family.holds(endpoint.address));
+            all.extend(endpoints.map(|endpoint| Candidate {
+                endpoint,
+                port: number,
+                weight: slice.weight,
+                local: endpoint.node.as_deref() == Some(&site.settings.node_name),
+            }));
         }
         all.sort_by_key(|c| (c.endpoint.address, c.port, c.endpoint.terminating, !c.endpoint.ready, !c.local));
         all.dedup_by_key(|c| (c.endpoint.address, c.port));
 
         let is_draining = |c: &Candidate| !c.endpoint.ready && c.endpoint.serving && c.endpoint.terminating;
         let why_empty = match () {
-            () if any_slice && !any_port => "no EndpointSlice has a port of this name and protocol",
+            () if ports.has_endpoints && ports.slices(port).is_empty() => {
+                "no EndpointSlice has a port of this name and protocol"
+            }
             () if all.is_empty() => "there are no endpoints",
             () if all.iter().any(|c| c.endpoint.ready || is_draining(c)) => "every usable endpoint has weight 0",
             () => "no endpoint is ready or draining",

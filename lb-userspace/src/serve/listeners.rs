@@ -16,24 +16,22 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit};
 use socket2::{Domain, Socket, Type};
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
     net::{TcpListener, UnixListener},
-    sync::{Semaphore, mpsc::UnboundedReceiver},
+    sync::mpsc::UnboundedReceiver,
     task::{JoinHandle, JoinSet},
     time::{sleep, timeout},
 };
 use tracing::{info, warn};
 
-use super::{Refresh, Shared, Site, http};
+use super::{Refresh, Shared, Site, clients::Clients};
 use crate::plan::Notice;
 
 const RETRY: Duration = Duration::from_millis(500);
 /// Time for handshakes that began on a socket to finish before it closes.
 const DRAIN: Duration = Duration::from_millis(250);
-/// For each socket. Past it, the oldest connection makes room, so idle clients cannot shut probes out.
-const MAX_CONNECTIONS: usize = 128;
 
 #[derive(Clone, Copy)]
 enum Member {
@@ -83,30 +81,6 @@ pub(super) fn bind_probe_socket(path: &Path) -> Result<std::os::unix::net::UnixL
     bind().with_context(|| format!("probeSocket: cannot listen on {}", path.display()))
 }
 
-/// The open connections of one socket.
-struct Connections {
-    shared: Arc<Shared>,
-    /// One permit for each connection of the whole process, so that all can be waited for.
-    open: Arc<Semaphore>,
-    tasks: Vec<JoinHandle<()>>,
-}
-
-const PERMITS: u32 = 1 << 20;
-
-impl Connections {
-    fn answer(&mut self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, site: Site, on: SocketAddr) {
-        self.tasks.retain(|task| !task.is_finished());
-        if self.tasks.len() >= MAX_CONNECTIONS {
-            self.tasks.remove(0).abort();
-        }
-        let (shared, permit) = (self.shared.clone(), self.open.clone().try_acquire_owned());
-        self.tasks.push(tokio::spawn(async move {
-            http::answer(stream, site, on.ip(), shared).await;
-            drop(permit);
-        }));
-    }
-}
-
 struct Listener {
     site: Site,
     socket: Arc<TcpListener>,
@@ -115,7 +89,9 @@ struct Listener {
 
 pub(super) struct Listeners {
     shared: Arc<Shared>,
-    open: Arc<Semaphore>,
+    clients: Arc<Clients>,
+    /// The most sockets that may listen.
+    limit: usize,
     listening: HashMap<SocketAddr, Listener>,
     closing: JoinSet<()>,
     failed: HashSet<SocketAddr>,
@@ -124,8 +100,11 @@ pub(super) struct Listeners {
 
 impl Listeners {
     pub fn new(shared: Arc<Shared>) -> Self {
-        let open = Arc::new(Semaphore::new(PERMITS as usize));
-        Self { shared, open, listening: HashMap::new(), closing: JoinSet::new(), failed: HashSet::new(), ready: false }
+        // Half of the descriptors are for listening, and under a quarter for clients. The rest are the agent's own.
+        let descriptors = getrlimit(RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft as usize);
+        let (clients, limit) = (Arc::new(Clients::new(shared.clone(), descriptors / 16)), descriptors / 2);
+        let (listening, closing, failed) = Default::default();
+        Self { shared, clients, limit, listening, closing, failed, ready: false }
     }
 
     pub async fn run(
@@ -135,7 +114,7 @@ impl Listeners {
     ) {
         match probe_socket.map(UnixListener::from_std).transpose() {
             Ok(None) => {}
-            Ok(Some(socket)) => drop(tokio::spawn(accept_probes(socket, self.connections()))),
+            Ok(Some(socket)) => drop(tokio::spawn(accept_probes(socket, self.clients.clone()))),
             Err(error) => warn!("cannot serve the probe socket: {error}"),
         }
         loop {
@@ -147,13 +126,9 @@ impl Listeners {
             self.refresh(drain).await;
             if drain {
                 while self.closing.join_next().await.is_some() {}
-                let _ = timeout(DRAIN, self.open.acquire_many(PERMITS)).await;
+                let _ = timeout(DRAIN, self.clients.gone()).await;
             }
         }
-    }
-
-    fn connections(&self) -> Connections {
-        Connections { shared: self.shared.clone(), open: self.open.clone(), tasks: Vec::new() }
     }
 
     async fn refresh(&mut self, drain: bool) {
@@ -190,13 +165,20 @@ impl Listeners {
     }
 
     fn listen(&mut self, address: SocketAddr, site: Site) {
-        match bind(address, if self.ready { Member::Newcomer } else { Member::Elder }) {
+        let bound = match site {
+            Site::Service(_) if self.listening.len() >= self.limit => Err(io::Error::other(format!(
+                "the agent has {} ports open, which is half of its limit on open files (RLIMIT_NOFILE)",
+                self.limit
+            ))),
+            _ => bind(address, if self.ready { Member::Newcomer } else { Member::Elder }),
+        };
+        match bound {
             Ok(socket) => {
                 if self.failed.remove(&address) {
                     info!("now listening on {address}");
                 }
                 let socket = Arc::new(socket);
-                let accepting = tokio::spawn(accept(socket.clone(), address, site.clone(), self.connections()));
+                let accepting = tokio::spawn(accept(socket.clone(), address, site.clone(), self.clients.clone()));
                 self.listening.insert(address, Listener { site, socket, accepting });
             }
             // A kernel without IPv6.
@@ -218,19 +200,19 @@ impl Listeners {
     }
 }
 
-async fn accept(socket: Arc<TcpListener>, address: SocketAddr, site: Site, mut connections: Connections) {
+async fn accept(socket: Arc<TcpListener>, address: SocketAddr, site: Site, clients: Arc<Clients>) {
     loop {
         match socket.accept().await {
-            Ok((stream, _)) => connections.answer(stream, site.clone(), address),
+            Ok((stream, _)) => clients.answer(stream, site.clone(), address.ip()).await,
             Err(_) => sleep(Duration::from_millis(50)).await,
         }
     }
 }
 
-async fn accept_probes(socket: UnixListener, mut connections: Connections) {
+async fn accept_probes(socket: UnixListener, clients: Arc<Clients>) {
     loop {
         match socket.accept().await {
-            Ok((stream, _)) => connections.answer(stream, Site::Health, (Ipv4Addr::LOCALHOST, 0).into()),
+            Ok((stream, _)) => clients.answer(stream, Site::Health, Ipv4Addr::LOCALHOST.into()).await,
             Err(_) => sleep(Duration::from_millis(50)).await,
         }
     }

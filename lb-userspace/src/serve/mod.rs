@@ -2,6 +2,7 @@
 //!
 //! They are served from a thread of their own, so that they answer while the agent is busy.
 
+mod clients;
 mod health;
 mod http;
 mod listeners;

@@ -9,10 +9,12 @@ use anyhow::{Context, Result};
 use rustc_hash::FxHashSet;
 
 use super::decode::{Id, Outcome, decode};
-use crate::{files::documents, plan::Object};
+use crate::{files::documents, model::shorten, plan::Object};
 
 /// The largest manifest file.
 pub const MAX_MANIFEST_BYTES: u64 = 256 << 20;
+/// The most errors, and the most warnings, that are told of one file.
+const MAX_MESSAGES: usize = 100;
 
 #[derive(Default)]
 pub struct Manifest {
@@ -30,27 +32,34 @@ impl Manifest {
     /// Fails only if the file's syntax does: a bad object is left out and listed in `errors`.
     pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self> {
         let (mut manifest, mut seen) = (Self::default(), FxHashSet::default());
-        let mut empty = true;
+        let (mut empty, mut unsaid) = (true, 0);
         documents::parse(bytes, |document| {
             empty = false;
-            let located = |message| format!("{}: line {}: {message}", path.display(), document.line);
+            let mut say = |said: &mut Vec<String>, mut message: String| {
+                shorten(&mut message);
+                match said.len() {
+                    MAX_MESSAGES.. => unsaid += 1,
+                    _ => said.push(format!("{}: line {}: {message}", path.display(), document.line)),
+                }
+            };
             match decode(&document.value) {
                 Outcome::Good(id, object, warnings) => {
-                    manifest.warnings.extend(warnings.into_iter().map(located));
-                    if !seen.insert(id.clone()) {
-                        manifest.warnings.push(located(defined_again(&id)));
-                    }
+                    let again = (!seen.insert(id.clone())).then(|| defined_again(&id));
+                    warnings.into_iter().chain(again).for_each(|warning| say(&mut manifest.warnings, warning));
                     manifest.objects.push((id, object));
                 }
                 Outcome::Bad(id, error) => {
                     manifest.skipped.extend(id);
-                    manifest.errors.push(located(error));
+                    say(&mut manifest.errors, error);
                 }
                 Outcome::Other => {}
             }
         })
         .with_context(|| path.display().to_string())?;
         manifest.warnings.extend(empty.then(|| format!("{} has no objects", path.display())));
+        manifest
+            .warnings
+            .extend((unsaid > 0).then(|| format!("{}: {unsaid} more warnings are left out", path.display())));
         Ok(manifest)
     }
 }

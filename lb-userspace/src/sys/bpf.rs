@@ -3,6 +3,7 @@
 //! - Links. aya's hide their descriptor and their target, so none can be detached while pinned, checked against its
 //!   device or, on a cgroup, given a new program. It names a TCX device where only the index is safe from a rename, and
 //!   answers a driver's refusal of XDP with a second attempt that cannot be pinned.
+//! - A program that comes from no object file.
 //! - Map values whose size is known only at run time, and batched lookups.
 
 use std::{
@@ -16,7 +17,9 @@ use std::{
 };
 
 use aya::maps::{MapData, MapError, MapType};
-use aya_obj::generated::{bpf_attach_type, bpf_cmd, bpf_cmd::*, bpf_link_info, bpf_link_type, bpf_map_type};
+use aya_obj::generated::{
+    bpf_attach_type, bpf_cmd, bpf_cmd::*, bpf_link_info, bpf_link_type, bpf_map_type, bpf_prog_type,
+};
 
 /// The most programs that the kernel lets one hook hold.
 const MAX_PROGRAMS: usize = 64;
@@ -93,6 +96,15 @@ pub fn link_update(link: &OwnedFd, program: &impl AsFd) -> io::Result<()> {
 pub fn link_detach(link: &OwnedFd) -> io::Result<()> {
     // SAFETY: no pointers.
     unsafe { Attr::new(&[raw(link)]).call(BPF_LINK_DETACH) }.map(drop)
+}
+
+/// A new TC program that leaves every packet to the next.
+pub fn idle_classifier() -> io::Result<OwnedFd> {
+    // `r0 = TCX_NEXT`, and `exit`.
+    let code: [u64; 2] = [0xffff_ffff_0000_00b7, 0x95];
+    let attr = Attr::new(&[bpf_prog_type::BPF_PROG_TYPE_SCHED_CLS as u32, code.len() as u32]);
+    // SAFETY: the code has as many instructions as the count given, and both pointers outlive the call.
+    unsafe { attr.pointer(2, code.as_ptr()).pointer(4, c"MIT".as_ptr()).open(BPF_PROG_LOAD) }
 }
 
 /// Every link on the machine.

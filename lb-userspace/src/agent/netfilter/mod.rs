@@ -28,7 +28,7 @@ use crate::{
     dataplane::{HostFacts, Steering},
     host::{XdpWork, objections::Objections},
     netfilter::{Host, Table},
-    plan::{Notice, Owner, ServicePlan},
+    plan::{Frontend, Notice, Owner, ServicePlan},
     status::{NetfilterStatus, Path, TableState},
 };
 
@@ -151,6 +151,13 @@ impl Netfilter {
             self.untold.remove(owner);
         } else if self.dsr_owners.insert(owner.clone()) {
             self.untold.insert(owner.clone());
+        }
+    }
+
+    /// Adds the backends of frontends that are about to be applied.
+    pub fn foresee(&mut self, frontends: &[Frontend]) {
+        if let Some(table) = self.planned_table() {
+            table.foresee(frontends);
         }
     }
 

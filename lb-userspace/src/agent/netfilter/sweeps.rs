@@ -14,7 +14,7 @@ pub(super) struct Unsynced {
 
 impl Agent {
     /// Starts the sweep of conntrack that is due. The hooks must run the plan first, or old picks would come back.
-    pub(super) fn sweep(&mut self) {
+    pub(in crate::agent) fn sweep(&mut self) {
         let table = self.netfilter.planned_table().filter(|_| self.active.is_some());
         if let Some(sweep) = table.and_then(Table::take_sweep) {
             self.netfilter.sweeping = Some(self.netfilter.scanner.sweep(sweep));

@@ -123,8 +123,12 @@ impl Agent {
         if sweep_failed {
             table.sweep_again();
         }
-        let problem = table.retire_backends().err().map(|error| format!("cannot remove a backend's tag: {error:#}"));
-        self.report.warn("backends' tags", problem);
+        // The backends of a plan that is being prepared have no user yet.
+        if self.preparation.is_none() {
+            let problem =
+                table.retire_backends().err().map(|error| format!("cannot remove a backend's tag: {error:#}"));
+            self.report.warn("backends' tags", problem);
+        }
         if netfilter.steering.is_some_and(|steering| !steering.uses_netfilter()) && self.devices.all_attached() {
             match netfilter.drain {
                 // Not at once, so that the last packets to be tagged have their entries by then.

@@ -1,6 +1,10 @@
 //! One pinned link. Whatever moment an agent dies at, it is either attached and pinned, or has no effect.
 
-use std::{fs, io, os::fd::OwnedFd, path::Path};
+use std::{
+    fs, io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    path::Path,
+};
 
 use super::programs::Program;
 use crate::{
@@ -23,6 +27,27 @@ pub(super) fn ensure(
         remove(pin)?;
     }
     bpf::pin(&create()?, pin)
+}
+
+/// Moves a TC `program` from the link at `pin` to a new one.
+///
+/// A hook refuses a program that it has already, and a detach takes a grace period. So both links hold idle programs,
+/// and only the microseconds between two swaps go unserved.
+pub(super) fn replace(
+    pin: &Path,
+    program: &Program,
+    create: impl FnOnce(BorrowedFd) -> io::Result<OwnedFd>,
+) -> io::Result<()> {
+    let Some(old) = bpf::open_pin(pin)? else { return Ok(()) };
+    let (new, idle) = (create(bpf::idle_classifier()?.as_fd())?, bpf::idle_classifier()?);
+    bpf::link_update(&old, &idle)?;
+    let moved =
+        bpf::link_update(&new, &program.fd).and_then(|()| fs::remove_file(pin)).and_then(|()| bpf::pin(&new, pin));
+    if moved.is_err() {
+        drop(new);
+        bpf::link_update(&old, &program.fd)?;
+    }
+    moved
 }
 
 /// Detaches and unpins. Returns whether there was a link.

@@ -10,7 +10,7 @@ mod programs;
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
     fs, io,
-    os::fd::AsRawFd,
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
     path::{Path, PathBuf},
 };
 
@@ -81,6 +81,8 @@ pub struct Hooks {
     tcx: bool,
     /// By interface index, the error with which a driver last refused XDP.
     xdp_refusals: HashMap<u32, (XdpAttempt, i32)>,
+    /// The program that was last found ahead of ours.
+    overtaker: Option<u32>,
 }
 
 /// What a driver's answer to an XDP program depends on, as far as the kernel announces it.
@@ -102,7 +104,7 @@ impl Hooks {
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => false,
             other => other.map(|_| true)?,
         };
-        Ok(Self { links, netlink: Netlink::route()?, tcx, xdp_refusals: HashMap::new() })
+        Ok(Self { links, netlink: Netlink::route()?, tcx, xdp_refusals: HashMap::new(), overtaker: None })
     }
 
     /// How TC programs are attached on this kernel.
@@ -129,14 +131,32 @@ impl Hooks {
             }
             // The index alone proves nothing: the link's device may have moved to another namespace, and taken it along.
             let attached = bpf::tcx_query(index, direction.tcx())?;
-            link::ensure(
-                &self.pin(index, direction.name()),
-                program,
-                |info| attached.iter().any(|&(_, link)| link == info.id),
-                || bpf::link_create(&program.fd, index, direction.tcx(), BPF_F_BEFORE),
-            )?;
+            let pin = self.pin(index, direction.name());
+            let create = |program: BorrowedFd| bpf::link_create(&program, index, direction.tcx(), BPF_F_BEFORE);
+            let is_attached = |info: &bpf::LinkInfo| attached.iter().any(|&(_, link)| link == info.id);
+            link::ensure(&pin, program, is_attached, || create(program.fd.as_fd()))?;
+            if let Some(other) = overtaker(&attached, &pin) {
+                link::replace(&pin, program, create)?;
+                self.overtaker = Some(other);
+            }
         }
         Ok(())
+    }
+
+    /// Whether another program runs ahead of one of ours on the device.
+    pub(crate) fn is_overtaken(&self, index: u32) -> bool {
+        self.tcx
+            && Direction::BOTH.iter().any(|direction| {
+                let attached = bpf::tcx_query(index, direction.tcx()).unwrap_or_default();
+                overtaker(&attached, &self.pin(index, direction.name())).is_some()
+            })
+    }
+
+    /// Names the program that [`Self::attach_tc`] has last had to get ahead of, once.
+    pub(crate) fn take_overtaker(&mut self) -> Option<String> {
+        let id = self.overtaker.take()?;
+        let info = aya::programs::loaded_programs().flatten().find(|info| info.id() == id);
+        Some(format!("{:?} (id {id})", info.as_ref().and_then(|info| info.name_as_str()).unwrap_or_default()))
     }
 
     /// Runs the XDP program in the device's driver.
@@ -309,6 +329,12 @@ impl Hooks {
         let is_it = |info: bpf::LinkInfo| (info.program, info.target) == (stranger.program, stranger.index.into());
         bpf::links().filter(|link| bpf::link_info(link).is_ok_and(is_it)).try_for_each(|link| bpf::link_detach(&link))
     }
+}
+
+/// The first of a TCX hook's programs, if the link at `pin` comes later.
+fn overtaker(attached: &[(u32, u32)], pin: &Path) -> Option<u32> {
+    let ([(first, _), later @ ..], true) = (attached, attached.len() > 1) else { return None };
+    link::live(pin).filter(|ours| later.iter().any(|&(_, link)| link == ours.id)).map(|_| *first)
 }
 
 fn xdp_program(device: &LinkMessage) -> Option<u32> {

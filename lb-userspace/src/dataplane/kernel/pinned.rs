@@ -92,6 +92,11 @@ impl<T: Pod> Pinned<Mapped<T>> {
 }
 
 impl<K: Pod, V: Pod, const ENTRIES: usize> Pinned<Hashed<K, V, ENTRIES>> {
+    /// Its name, and the entries that it has unless the loader says otherwise.
+    pub const fn declared(&self) -> (&'static str, u32) {
+        (self.name, ENTRIES as u32)
+    }
+
     pub fn open(&self, maps: &Maps) -> Result<PlainHash<K, V>> {
         maps.typed(self.name)
     }

@@ -4,7 +4,7 @@
 //! map of maps. `membarrier` would do the same, but not with `nohz_full` or on one CPU.
 
 use std::{
-    sync::{Arc, Condvar, Mutex, PoisonError, mpsc},
+    sync::{Arc, Mutex, PoisonError, mpsc},
     thread,
 };
 
@@ -38,7 +38,7 @@ pub struct Period(u64);
 pub struct GracePeriods {
     starts: mpsc::Sender<Period>,
     batch: Mutex<Batch>,
-    passed: Arc<(Mutex<Period>, Condvar)>,
+    passed: Arc<Mutex<Period>>,
 }
 
 #[derive(Default)]
@@ -46,13 +46,12 @@ struct Batch {
     /// The latest period that has been started, and whether anything awaits the one after it.
     started: Period,
     is_awaited: bool,
-    has_waited: bool,
 }
 
 impl GracePeriods {
     pub fn new(mut synchronize: impl FnMut() -> Result<()> + Send + 'static) -> Result<Self> {
         let (starts, started) = mpsc::channel();
-        let passed = Arc::<(Mutex<Period>, Condvar)>::default();
+        let passed = Arc::<Mutex<Period>>::default();
         let shared = passed.clone();
         let pass = move || {
             while let Ok(first) = started.recv() {
@@ -61,8 +60,7 @@ impl GracePeriods {
                     warn!("{error:#}; trying again");
                     thread::sleep(std::time::Duration::from_secs(1));
                 }
-                *lock(&shared.0) = latest;
-                shared.1.notify_all();
+                *lock(&shared) = latest;
             }
         };
         thread::Builder::new().name("fairlead-rcu".into()).spawn(pass).context("cannot start a thread")?;
@@ -77,29 +75,16 @@ impl GracePeriods {
     }
 
     pub fn passed(&self) -> Period {
-        *lock(&self.passed.0)
+        *lock(&self.passed)
     }
 
     /// Starts the batch's period.
     pub fn end_batch(&self) {
-        self.start().has_waited = false;
-    }
-
-    fn start(&self) -> std::sync::MutexGuard<'_, Batch> {
         let mut batch = lock(&self.batch);
         if std::mem::take(&mut batch.is_awaited) {
             batch.started.0 += 1;
             // The thread ends only when this value is dropped.
             let _ = self.starts.send(batch.started);
-        }
-        batch
-    }
-
-    /// For a table with no other room: waits for every period so far, unless this batch has already waited.
-    pub fn wait_once(&self) {
-        let mut batch = self.start();
-        if !std::mem::replace(&mut batch.has_waited, true) {
-            drop(self.passed.1.wait_while(lock(&self.passed.0), |passed| *passed < batch.started));
         }
     }
 }

@@ -4,8 +4,12 @@
 //! What the old programs write in the milliseconds between is not carried.
 
 use anyhow::{Context, Result};
+use lb_common::{
+    host::Params,
+    traffic::{Count, Row, counts_for, position},
+};
 
-use crate::dataplane::kernel::{Maps, Plain, pinned};
+use crate::dataplane::kernel::{Maps, Plain, PlainArray, pinned};
 
 /// Reads the serving generation's map, of whichever version, and writes the new generation's.
 type Carrier = fn(&Maps, &Maps) -> Result<()>;
@@ -32,14 +36,29 @@ fn affinities(from: &Maps, to: &Maps) -> Result<()> {
     Ok(outcome?)
 }
 
-/// A count's position does not depend on the array's size.
 fn traffic(from: &Maps, to: &Maps) -> Result<()> {
+    let cpus = |maps: &Maps| anyhow::Ok(maps.typed::<PlainArray<Params>>("PARAMS")?.get(&0, 0)?.0.cpus);
     let (old, new) = (pinned::TRAFFIC.whole(from)?, pinned::TRAFFIC.whole(to)?);
-    for (old, new) in old.values().iter().zip(new.values()) {
-        new.events.set(old.events.get());
-        new.bytes.set(old.bytes.get());
-    }
+    copy_counts((old.values(), cpus(from)?), (new.values(), cpus(to)?));
     Ok(())
+}
+
+/// Each array comes with the CPUs that it has counts for.
+fn copy_counts((old, old_cpus): (&[Count], u32), (new, new_cpus): (&[Count], u32)) {
+    let has = |service| {
+        counts_for(service, old_cpus) as usize <= old.len() && counts_for(service, new_cpus) as usize <= new.len()
+    };
+    for (service, row) in
+        (0..).take_while(|&service| has(service)).flat_map(|service| Row::ALL.map(|row| (service, row)))
+    {
+        for cpu in 0..new_cpus {
+            let merged = (cpu..old_cpus).step_by(new_cpus as usize);
+            let merged = merged.map(|cpu| &old[position(service, row, cpu, old_cpus) as usize]);
+            let count = &new[position(service, row, cpu, new_cpus) as usize];
+            count.events.set(merged.clone().map(|count| count.events.get()).sum());
+            count.bytes.set(merged.map(|count| count.bytes.get()).sum());
+        }
+    }
 }
 
 #[cfg(test)]
@@ -48,6 +67,19 @@ mod tests {
 
     use super::*;
     use crate::dataplane::kernel::pinned::Scope;
+
+    #[test]
+    fn counts_survive_a_change_in_the_number_of_cpus_that_have_their_own() {
+        let array = |cpus| Vec::from_iter((0..counts_for(300, cpus)).map(|_| <Count as bytemuck::Zeroable>::zeroed()));
+        let (many, few, again) = (array(7), array(3), array(7));
+        (0..7).for_each(|cpu| many[position(300, Row::REPLIES, cpu, 7) as usize].bytes.set(1 << cpu));
+        copy_counts((&many, 7), (&few, 3));
+        copy_counts((&few, 3), (&again, 7));
+        for (counts, cpus) in [(few, 3), (again, 7)] {
+            let own = (0..cpus).map(|cpu| counts[position(300, Row::REPLIES, cpu, cpus) as usize].bytes.get());
+            assert_eq!((own.sum(), counts.iter().map(|count| count.bytes.get()).sum()), (127, 127));
+        }
+    }
 
     #[test]
     fn each_version_has_its_layout_and_its_way_over() {

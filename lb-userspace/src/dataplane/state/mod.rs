@@ -23,7 +23,7 @@ use lb_common::{
     express::lines_for,
     host::{Params, resize},
     table::records_for,
-    traffic::counts_for,
+    traffic::{MAX_CPUS, counts_for},
 };
 use tracing::warn;
 
@@ -76,6 +76,7 @@ impl State {
                 folder.display()
             );
         }
+        let cpus = aya::util::nr_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))? as u32;
         let mut state = Self {
             folder: folder.into(),
             seed: notes::settle(&folder.join("seed"), rand::random())?,
@@ -83,7 +84,8 @@ impl State {
             buckets: 0,
             source: None,
             tables: settings.tables,
-            cpus: aya::util::nr_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))? as u32,
+            // The release that layout 1 goes back to has counters for every CPU.
+            cpus: if wanted.layout == 1 { cpus } else { cpus.min(MAX_CPUS) },
         };
         let established = state.choose_table(wanted, serving)?;
         // A table that is in use has whatever index it was made with.
@@ -196,6 +198,8 @@ impl State {
         // A part that the layout lacks keeps its one entry, so the programs find nothing in it.
         let in_layout = |&(name, _): &(&str, u32)| self.table.parts().any(|part| part == name);
         recipe.sizes.extend(table_sizes.into_iter().filter(in_layout).chain(self.sizes()));
+        let online = aya::util::online_cpus().map_err(|(path, error)| anyhow!("cannot read {path}: {error}"))?;
+        recipe.sizes.extend(small_lru_sizes(online.len() as u32));
         recipe.shared.extend(pinned::in_scope(Scope::Node).map(|map| (map.name, self.folder.join(self.pin_name(map)))));
         if self.is_recorded() {
             let table = self.maps_of(self.table);
@@ -225,5 +229,28 @@ impl State {
             }
         }
         serving.map_or(Ok(()), |serving| carry::all(serving, maps))
+    }
+}
+
+/// On Linux 6.1 each CPU sets 128 of an LRU map's entries aside, and a map with none left evicts live ones.
+fn small_lru_sizes(cpus: u32) -> [(&'static str, u32); 5] {
+    [
+        pinned::FRAGMENTS.declared(),
+        pinned::UDP_SOCKETS.declared(),
+        pinned::POD_SOCKETS.declared(),
+        pinned::EXEMPT_SOCKETS.declared(),
+        pinned::TRACES.declared(),
+    ]
+    .map(|(name, entries)| (name, entries.max(entries / 2 + 128 * cpus)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn small_lru_maps_grow_with_the_cpus() {
+        assert_eq!(small_lru_sizes(2).map(|size| size.1), [8192, 16_384, 4096, 1024, 1024]);
+        assert_eq!(small_lru_sizes(256).map(|size| size.1 - 256 * 128), [4096, 8192, 2048, 512, 512]);
     }
 }

@@ -5,7 +5,10 @@ use std::{collections::hash_map::Entry, hash::BuildHasher, sync::Arc};
 use lb_common::plan::{Blob, Cell, List, Set};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::{Refusal, encode, extents::Extents};
+use super::{
+    Refusal, encode,
+    extents::{Extents, Shortage},
+};
 use crate::dataplane::kernel::{GracePeriods, Mapped};
 
 pub struct Arena {
@@ -39,6 +42,18 @@ impl Arena {
 
     pub fn free(&self) -> u32 {
         self.extents.free()
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.cells.capacity()
+    }
+
+    pub fn length(&self, blob: Blob) -> u32 {
+        self.blobs.get(&blob).map_or(0, |stored| stored.length)
+    }
+
+    pub fn take_shortage(&mut self) -> Option<Shortage> {
+        self.extents.take_shortage()
     }
 
     fn contents(&self, blob: Blob, length: u32) -> &[Cell] {
@@ -127,15 +142,18 @@ impl Arena {
         set != Blob::NONE && rows > 0 && self.is_sound(set)
     }
 
-    /// Whether the kernel's copy is what was put.
-    fn is_sound(&self, blob: Blob) -> bool {
+    pub fn blobs(&self) -> Vec<Blob> {
+        self.blobs.keys().copied().collect()
+    }
+
+    /// Whether the kernel's copy is what was put. If not, putting the same cells again gives a sound copy.
+    pub fn is_sound(&self, blob: Blob) -> bool {
         self.blobs.get(&blob).is_none_or(|stored| digest(self.contents(blob, stored.length)) == stored.digest)
     }
 
-    /// How many blobs are not. Putting the same cells again gives a sound copy.
-    pub fn count_drifted(&mut self) -> usize {
+    /// Cell zero stands for no blob, and must be empty. Returns whether it had to be made so.
+    pub fn repair_none(&mut self) -> bool {
         let empty = self.cells.get(0).is_none_or(|cell| *cell == Cell::default());
-        let mended = !empty && self.cells.write(0, &[Cell::default()]).is_ok();
-        usize::from(mended) + self.blobs.keys().filter(|&&blob| !self.is_sound(blob)).count()
+        !empty && self.cells.write(0, &[Cell::default()]).is_ok()
     }
 }

@@ -20,6 +20,14 @@ struct Retired {
     length: u32,
 }
 
+/// Why a run could not be taken, although enough entries are unused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shortage {
+    /// Some of them await a grace period.
+    Passing,
+    Fragmented,
+}
+
 /// Entry zero is never handed out, so that zero can mean none.
 pub struct Extents {
     capacity: u32,
@@ -33,12 +41,13 @@ pub struct Extents {
     retired: VecDeque<Retired>,
     periods: Arc<GracePeriods>,
     used: u32,
+    shortage: Option<Shortage>,
 }
 
 impl Extents {
     pub fn new(capacity: u32, periods: Arc<GracePeriods>) -> Self {
         let (by_start, by_length, unseen, retired) = Default::default();
-        Self { capacity, top: 1, by_start, by_length, unseen, retired, periods, used: 0 }
+        Self { capacity, top: 1, by_start, by_length, unseen, retired, periods, used: 0, shortage: None }
     }
 
     pub fn used(&self) -> u32 {
@@ -50,13 +59,19 @@ impl Extents {
     }
 
     pub fn take(&mut self, length: u32) -> Option<u32> {
-        let start = self.take_free(length).or_else(|| self.take_retired(length)).or_else(|| {
-            (!self.retired.is_empty() && length <= self.free()).then(|| self.periods.wait_once())?;
-            self.take_retired(length)
-        })?;
+        let Some(start) = self.take_free(length).or_else(|| self.take_retired(length)) else {
+            let shortage = if self.retired.is_empty() { Shortage::Fragmented } else { Shortage::Passing };
+            self.shortage = (length <= self.free()).then_some(shortage);
+            return None;
+        };
         self.used += length;
         self.unseen.insert(start);
         Some(start)
+    }
+
+    /// That of the latest failure, once.
+    pub fn take_shortage(&mut self) -> Option<Shortage> {
+        self.shortage.take()
     }
 
     /// From now on programs may see the runs that have been taken.
@@ -138,25 +153,29 @@ mod tests {
         Extents::new(capacity, Arc::new(GracePeriods::new(|| Ok(())).unwrap()))
     }
 
+    fn pass(periods: &GracePeriods) {
+        let period = periods.next();
+        periods.end_batch();
+        while periods.passed() < period {
+            std::thread::yield_now();
+        }
+    }
+
     #[test]
-    fn a_published_run_waits_for_its_grace_period_and_a_batch_waits_once() {
+    fn a_published_run_is_kept_for_its_grace_period_and_nobody_waits() {
         let (end_period, ended) = mpsc::channel();
         let periods = Arc::new(GracePeriods::new(move || Ok(ended.recv()?)).unwrap());
         let mut extents = Extents::new(5, periods.clone());
-        let replace = |extents: &mut Extents| {
-            extents.publish();
-            extents.retire(1, 4);
-            extents.take(4)
-        };
         assert_eq!(extents.take(4), Some(1));
         extents.retire(1, 4);
         assert_eq!(extents.take(4), Some(1), "no program has seen it");
 
+        extents.publish();
+        extents.retire(1, 4);
+        assert_eq!((extents.take(4), extents.take_shortage()), (None, Some(Shortage::Passing)));
+        assert_eq!((extents.take(5), extents.take_shortage()), (None, None));
         end_period.send(()).unwrap();
-        assert_eq!(replace(&mut extents), Some(1));
-        assert_eq!(replace(&mut extents), None, "its period has not passed, and the batch has waited");
-        periods.end_batch();
-        end_period.send(()).unwrap();
+        pass(&periods);
         assert_eq!(extents.take(4), Some(1));
     }
 
@@ -166,6 +185,7 @@ mod tests {
         let first = extents.take(4).unwrap();
         extents.publish();
         extents.retire(first, 4);
+        pass(&extents.periods);
         extents.reclaim();
         assert_eq!(extents.take(4), Some(5));
         assert_eq!(extents.take(4), Some(first));
@@ -176,9 +196,11 @@ mod tests {
     fn neighbours_merge() {
         let mut extents = extents(11);
         let runs = [3, 3, 3, 1].map(|length| extents.take(length).unwrap());
-        for run in [0, 2, 1] {
+        for run in [0, 2] {
             extents.retire(runs[run], 3);
         }
+        assert_eq!((extents.take(6), extents.take_shortage()), (None, Some(Shortage::Fragmented)));
+        extents.retire(runs[1], 3);
         assert_eq!(extents.take(9), Some(1));
         assert_eq!(extents.used(), 10);
     }

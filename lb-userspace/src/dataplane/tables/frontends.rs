@@ -10,7 +10,10 @@ use lb_common::{
 };
 use rustc_hash::FxHashMap;
 
-use super::{Refusal, extents::Extents};
+use super::{
+    Refusal,
+    extents::{Extents, Shortage},
+};
 use crate::dataplane::kernel::{GracePeriods, Mapped};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -70,6 +73,14 @@ impl FrontendTable {
 
     pub fn free(&self) -> u32 {
         self.extents.free()
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.records.capacity()
+    }
+
+    pub fn take_shortage(&mut self) -> Option<Shortage> {
+        self.extents.take_shortage()
     }
 
     pub fn get(&self, key: Key) -> Option<&Frontend> {

@@ -27,7 +27,7 @@ struct Claimant {
     interval: u64,
 }
 
-fn size(backends: &[Backend], refused_weight: u32) -> Option<u32> {
+pub fn size(backends: &[Backend], refused_weight: u32) -> Option<u32> {
     let weights = backends.iter().map(|backend| backend.weight).chain([refused_weight]).filter(|&weight| weight > 0);
     let (total, smallest) = (weights.clone().map(u64::from).sum::<u64>(), weights.min()?);
     let wanted = (total * LEAST_ROWS / u64::from(smallest)).min(SIZES[2].1.into());

@@ -1,10 +1,13 @@
 //! The plan's tables: what each owner has in them, and the least that must be written to change it.
 
 mod arena;
+mod capacity;
 pub(super) mod encode;
 mod extents;
 pub(super) mod frontends;
+mod history;
 mod maglev;
+mod prepared;
 pub(super) mod stage;
 #[cfg(test)]
 mod tests;
@@ -24,18 +27,21 @@ use lb_common::{
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
+pub(super) use self::extents::Shortage;
 use self::{
     arena::Arena,
     frontends::{FrontendTable, Key, blobs},
+    history::Ages,
     stage::{Stage, key},
 };
+pub(crate) use self::{capacity::Capacity, prepared::Prepared};
 use super::kernel::{GracePeriods, Mapped, Maps, Rcu, pinned};
 use crate::{
-    config::{self, Timeouts},
+    config::Timeouts,
     plan::{Frontend, FrontendKind, Notice},
 };
 
-/// Why an owner's plan is not, or not all, in the kernel. It is tried again until it is.
+/// Why an owner's plan is not, or not all, in the kernel. It is tried again when there is more room.
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
     #[error("the node already serves its limit of {0} Services; raise tables.services (--max-services)")]
@@ -57,22 +63,11 @@ impl From<Refusal> for Notice {
     }
 }
 
-/// The sizes of the maps. A Service takes a record for each frontend and one for each address; the arena also holds
-/// names, reasons, and the sets that policies narrow.
-pub(super) fn sizes(tables: config::Tables) -> [(&'static str, u32); 3] {
-    [
-        (pinned::FRONTENDS.name, frontend_records(tables)),
-        (pinned::FRONTEND_INDEX.name, frontend_buckets(tables)),
-        (pinned::ARENA.name, tables.endpoints + tables.endpoints / 8 + tables.services * 6 + 65_536),
-    ]
-}
-
-fn frontend_records(tables: config::Tables) -> u32 {
-    tables.services * 5 + 1024
-}
-
-pub(super) fn frontend_buckets(tables: config::Tables) -> u32 {
-    frontend_records(tables) / 4
+/// Whether an update gives its owner more frontends or more backends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Growth {
+    Grows,
+    Stays,
 }
 
 /// What the frontends on one address ask for the rest of it.
@@ -96,8 +91,11 @@ pub(super) struct Tables {
     /// The set that gives addresses their flags.
     addresses: Blob,
     tunnel_users: u32,
-    /// The most frontends that an owner has had, and the most cells that an update has taken.
-    reserve: (u32, u32),
+    ages: Ages,
+    /// An update is written before what it replaces is freed, so growth must leave room for the largest so far.
+    reserve: Capacity,
+    /// For the plan that is being written.
+    pub prepared: Prepared,
     /// A UDP flow may have lost its backend since the last commit.
     unsettled: bool,
     timeouts: Timeouts,
@@ -119,7 +117,9 @@ impl Tables {
             inherited: FxHashMap::default(),
             addresses: Blob::NONE,
             tunnel_users: 0,
-            reserve: (0, 0),
+            ages: Ages::default(),
+            reserve: Capacity::default(),
+            prepared: Prepared::default(),
             unsettled: false,
             timeouts,
             hz,
@@ -136,6 +136,32 @@ impl Tables {
     /// The records and the cells in use.
     pub fn used(&self) -> (u32, u32) {
         (self.frontends.used(), self.arena.used())
+    }
+
+    pub fn capacity(&self) -> Capacity {
+        Capacity { records: self.frontends.capacity().into(), cells: self.arena.capacity().into() }
+    }
+
+    /// What is unused, or holds only history.
+    pub fn room(&self) -> Capacity {
+        Capacity { records: self.frontends.free().into(), cells: u64::from(self.arena.free()) + self.ages.cells() }
+    }
+
+    /// The room that an owner needs to grow from `old` to `new`.
+    pub fn room_to_grow(&self, old: &[Frontend], new: &[Frontend]) -> Capacity {
+        let new = Capacity::of(new);
+        new.minus(Capacity::of(old)).plus(self.reserve.max(new))
+    }
+
+    /// The room that should be left: an eighth, so that a burst of updates need not wait for grace periods.
+    pub fn margin(&self) -> Capacity {
+        let Capacity { records, cells } = self.capacity();
+        self.reserve.plus(Capacity { records: records / 8, cells: cells / 8 })
+    }
+
+    /// Why the latest write failed, if enough was unused.
+    pub fn take_shortage(&mut self) -> Option<Shortage> {
+        self.arena.take_shortage().or(self.frontends.take_shortage())
     }
 
     /// Whether a UDP flow to the frontend may stay with the backend.
@@ -158,8 +184,14 @@ impl Tables {
         service: u32,
         old: &[Frontend],
         new: &[Frontend],
-        grows: bool,
+        growth: Growth,
     ) -> Result<(), Refusal> {
+        let wanted = Capacity::of(new);
+        if growth == Growth::Grows {
+            lack(self.room(), self.room_to_grow(old, new))?;
+        }
+        self.shed_history(self.margin().cells + wanted.cells);
+        self.take_shortage();
         let mut wholes = FxHashMap::default();
         for (frontends, step) in [(new, 1), (old, -1)] {
             for frontend in frontends.iter().filter(|frontend| frontend.kind != FrontendKind::NodePort) {
@@ -167,12 +199,12 @@ impl Tables {
                 wholes.entry(frontend.address).or_insert(known).count(frontend, step);
             }
         }
-        let (mut drafts, before) = (Vec::new(), self.arena.used());
-        let drafted = self.draft(owner, service, new, &wholes, &mut drafts);
-        if let Err(refusal) = drafted.and_then(|()| self.keep_reserve(new.len() as u32, before, grows)) {
+        let mut drafts = Vec::new();
+        if let Err(refusal) = self.draft(owner, service, new, &wholes, &mut drafts) {
             drafts.into_iter().for_each(|id| self.discard(id));
             return Err(refusal);
         }
+        self.reserve = self.reserve.max(wanted);
         self.expose();
         for id in drafts {
             self.publish(id);
@@ -197,20 +229,6 @@ impl Tables {
         Ok(())
     }
 
-    /// An update is written before what it replaces is freed, so growth must leave room for the largest so far.
-    fn keep_reserve(&mut self, records: u32, cells_before: u32, grows: bool) -> Result<(), Refusal> {
-        let cells = self.arena.used().saturating_sub(cells_before);
-        let reserve = (self.reserve.0.max(records), self.reserve.1.max(cells));
-        if grows && self.frontends.free() < reserve.0 {
-            return Err(Refusal::FrontendsFull);
-        }
-        if grows && self.arena.free() < reserve.1 {
-            return Err(Refusal::ArenaFull);
-        }
-        self.reserve = reserve;
-        Ok(())
-    }
-
     /// Writes every record that differs, out of sight. Each draft holds references to its blobs.
     fn draft(
         &mut self,
@@ -220,16 +238,19 @@ impl Tables {
         wholes: &FxHashMap<IpAddr, Whole>,
         drafts: &mut Vec<u32>,
     ) -> Result<(), Refusal> {
-        let mut stage = Stage::new(&mut self.arena, owner, service, self.timeouts, self.hz);
+        let margin = self.margin().cells;
+        let mut stage = Stage::new(&mut self.arena, &self.prepared, owner, service, self.timeouts, self.hz);
         let mut records = Vec::with_capacity(frontends.len() + wholes.len());
         for frontend in frontends {
             let mut earlier = Vec::new();
             match self.frontends.get(key(frontend)).filter(|record| record.has(Record::DSR)) {
                 Some(record) => earlier.extend([record.external].into_iter().chain(stage.arena().list(record.history))),
                 None => {
-                    for set in self.inherited.get(&key(frontend)).into_iter().flatten() {
-                        earlier.push(stage.put(set)?);
-                    }
+                    let sets = self.inherited.get(&key(frontend)).into_iter().flatten();
+                    let spare = |stage: &mut Stage| u64::from(stage.arena().free()).saturating_sub(margin);
+                    earlier.extend(
+                        sets.map_while(|set| (spare(&mut stage) > set.len() as u64).then(|| stage.put(set).ok())?),
+                    );
                 }
             }
             earlier.retain(|&set| stage.arena().is_consistent_set(set));
@@ -272,11 +293,13 @@ impl Tables {
     fn publish(&mut self, id: u32) {
         let (new, old) = self.frontends.publish(id);
         self.tunnel_users += u32::from(new.has(Record::DSR));
+        self.note_history(Key::of(&new), old.as_ref(), Some(&new));
         self.forget(old);
     }
 
     fn remove(&mut self, key: Key) {
         let old = self.frontends.remove(key);
+        self.note_history(key, old.as_ref(), None);
         self.forget(old);
     }
 
@@ -320,13 +343,26 @@ impl Tables {
         self.frontends.reclaim();
     }
 
-    /// Repairs the frontends, and returns how many needed it and how many blobs do. Writing owners again heals those.
-    pub fn audit(&mut self) -> (usize, usize) {
+    /// Repairs the frontends. Returns how many things needed it, and the blobs to check with [`Self::is_sound`].
+    pub fn repair(&mut self) -> (usize, Vec<Blob>) {
         self.inherited = FxHashMap::default();
         self.forget(None);
-        let repaired = self.frontends.repair();
+        let repaired = self.frontends.repair() + usize::from(self.arena.repair_none());
         self.unsettled |= repaired > 0;
-        (repaired, self.arena.count_drifted())
+        (repaired, self.arena.blobs())
+    }
+
+    /// Writing its owners again heals a blob that is not.
+    pub fn is_sound(&self, blob: Blob) -> bool {
+        self.arena.is_sound(blob)
+    }
+}
+
+pub(super) fn lack(room: Capacity, needed: Capacity) -> Result<(), Refusal> {
+    match room {
+        _ if room.records < needed.records => Err(Refusal::FrontendsFull),
+        _ if room.cells < needed.cells => Err(Refusal::ArenaFull),
+        _ => Ok(()),
     }
 }
 

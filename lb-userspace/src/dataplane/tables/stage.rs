@@ -15,7 +15,7 @@ use lb_common::{
 };
 use rustc_hash::FxHashMap;
 
-use super::{Refusal, arena::Arena, encode, frontends::Key};
+use super::{Prepared, Refusal, arena::Arena, capacity::sets, encode, frontends::Key};
 use crate::{
     config::Timeouts,
     dataplane::kernel::Clock,
@@ -40,11 +40,21 @@ pub fn key(frontend: &Frontend) -> Key {
     Key { address: frontend.address, port: frontend.port, protocol }
 }
 
+#[derive(PartialEq, Eq, Hash)]
+enum Encoding {
+    Set(Discriminant<Algorithm>),
+    Serving,
+    Sources,
+}
+
 /// The blobs of one owner's update. It holds a reference to each until it is dropped.
 pub struct Stage<'a> {
     arena: &'a mut Arena,
     held: Vec<Blob>,
-    sets: FxHashMap<(*const Choice, Discriminant<Algorithm>), Blob>,
+    prepared: &'a Prepared,
+    /// Frontends share their lists, and each list is encoded once.
+    lists: FxHashMap<(*const (), Encoding), Blob>,
+    notes: FxHashMap<[*const str; 3], Blob>,
     owner: &'a str,
     service: u32,
     timeouts: Timeouts,
@@ -52,8 +62,16 @@ pub struct Stage<'a> {
 }
 
 impl<'a> Stage<'a> {
-    pub fn new(arena: &'a mut Arena, owner: &'a str, service: u32, timeouts: Timeouts, hz: u32) -> Self {
-        Self { arena, held: Vec::new(), sets: FxHashMap::default(), owner, service, timeouts, hz }
+    pub fn new(
+        arena: &'a mut Arena,
+        prepared: &'a Prepared,
+        owner: &'a str,
+        service: u32,
+        timeouts: Timeouts,
+        hz: u32,
+    ) -> Self {
+        let (held, lists, notes) = Default::default();
+        Self { arena, held, prepared, lists, notes, owner, service, timeouts, hz }
     }
 
     pub fn arena(&mut self) -> &mut Arena {
@@ -76,42 +94,66 @@ impl<'a> Stage<'a> {
         self.hold(blob)
     }
 
-    fn set(&mut self, choice: &Arc<Choice>, algorithm: Algorithm) -> Result<Blob, Refusal> {
-        let key = (Arc::as_ptr(choice), discriminant(&algorithm));
-        if let Some(&blob) = self.sets.get(&key) {
+    fn once<T: ?Sized>(
+        &mut self,
+        list: &Arc<T>,
+        encoding: Encoding,
+        put: impl FnOnce(&mut Self) -> Result<Blob, Refusal>,
+    ) -> Result<Blob, Refusal> {
+        let key = (Arc::as_ptr(list).cast(), encoding);
+        if let Some(&blob) = self.lists.get(&key) {
             return Ok(blob);
         }
-        let blob = self.put(&encode::set(choice, algorithm))?;
-        self.sets.insert(key, blob);
-        Ok(blob)
+        put(self).inspect(|&blob| _ = self.lists.insert(key, blob))
+    }
+
+    fn set(&mut self, (choice, algorithm): (&Arc<Choice>, Algorithm)) -> Result<Blob, Refusal> {
+        self.once(choice, Encoding::Set(discriminant(&algorithm)), |stage| {
+            match stage.prepared.set(choice, algorithm) {
+                Some(cells) => stage.put(cells),
+                None => stage.put(&encode::set(choice, algorithm)),
+            }
+        })
+    }
+
+    fn note(&mut self, frontend: &Frontend) -> Result<Blob, Refusal> {
+        let own = [&frontend.port_name, &frontend.internal.reason, &frontend.external.reason];
+        if let Some(&note) = self.notes.get(&own.map(Arc::as_ptr)) {
+            return Ok(note);
+        }
+        let mut texts = List::default();
+        texts[Record::NOTE_OWNER] = self.put(&encode::text(self.owner))?;
+        for (position, text) in
+            [Record::NOTE_PORT_NAME, Record::NOTE_INTERNAL, Record::NOTE_EXTERNAL].into_iter().zip(own)
+        {
+            texts[position] = self.put(&encode::text(text))?;
+        }
+        self.put_list(texts).inspect(|&note| _ = self.notes.insert(own.map(Arc::as_ptr), note))
     }
 
     /// `earlier` are the consistent sets that the frontend has had, newest first.
     pub fn record(&mut self, frontend: &Frontend, earlier: &[Blob]) -> Result<Record, Refusal> {
-        let options = &frontend.options;
-        let internal = self.set(&frontend.internal, Algorithm::Random)?;
-        let external = self.set(&frontend.external, if options.dsr { Algorithm::Maglev } else { Algorithm::Random })?;
-        let all_serve = frontend.internal.backends.iter().map(|backend| &backend.address).eq(frontend.serving.iter());
+        let (options, [internal, external]) = (&frontend.options, sets(frontend));
+        let (internal, external) = (self.set(internal)?, self.set(external)?);
         let serving = match frontend.protocol {
-            Protocol::Udp if all_serve => internal,
-            Protocol::Udp => self.put(&encode::members(&frontend.serving))?,
+            Protocol::Udp => self.once(&frontend.serving, Encoding::Serving, |stage| {
+                let chosen = frontend.internal.backends.iter().map(|backend| &backend.address);
+                if chosen.eq(frontend.serving.iter()) {
+                    Ok(internal)
+                } else {
+                    stage.put(&encode::members(&frontend.serving))
+                }
+            })?,
             Protocol::Tcp | Protocol::Sctp => Blob::NONE,
         };
         let sources = match &frontend.source_ranges {
-            Some(ranges) => self.put(&encode::intervals(ranges.iter().map(|&range| (range, Cell::ADMITTED))))?,
+            Some(ranges) => self.once(ranges, Encoding::Sources, |stage| {
+                stage.put(&encode::intervals(ranges.iter().map(|&range| (range, Cell::ADMITTED))))
+            })?,
             None => Blob::NONE,
         };
         let earlier = earlier.iter().copied().filter(|&set| options.dsr && set != external);
         let history = self.put_list(earlier)?;
-        let mut texts = List::default();
-        for (position, text) in [
-            (Record::NOTE_OWNER, self.owner),
-            (Record::NOTE_PORT_NAME, &frontend.port_name),
-            (Record::NOTE_INTERNAL, &frontend.internal.reason),
-            (Record::NOTE_EXTERNAL, &frontend.external.reason),
-        ] {
-            texts[position] = self.put(&encode::text(text))?;
-        }
         let default_idle = match frontend.protocol {
             Protocol::Tcp => self.timeouts.tcp,
             Protocol::Udp | Protocol::Sctp => self.timeouts.udp,
@@ -131,7 +173,7 @@ impl<'a> Stage<'a> {
             serving,
             sources,
             history,
-            note: self.put_list(texts)?,
+            note: self.note(frontend)?,
             ..key(frontend).record()
         })
     }

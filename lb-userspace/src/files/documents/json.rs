@@ -3,13 +3,16 @@
 //! The YAML reader could take most of it, but needs ten times as long: 4.1 s against 0.4 s for a list of 2,000 slices
 //! (opt-level 1). Large clusters' files are JSON.
 
-use std::{collections::BTreeMap, fmt};
+use std::{cell::Cell, fmt};
 
-use anyhow::{Result, anyhow};
-use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use anyhow::{Result, anyhow, ensure};
+use serde::{
+    Deserialize, Deserializer as _,
+    de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor},
+};
 use serde_json::{Deserializer, Map, Value, value::RawValue};
 
-use super::{MAX_DEPTH, Output, too_deep};
+use super::{MAX_DEPTH, MAX_DOCUMENTS, MAX_VALUES, Output, too_deep, too_many_documents, too_many_values};
 
 /// Anything else that starts like JSON may still be YAML: flow style, comments, trailing commas.
 pub(super) fn is_json(text: &str) -> bool {
@@ -18,35 +21,60 @@ pub(super) fn is_json(text: &str) -> bool {
 }
 
 pub(super) fn parse(text: &str, output: &mut Output) -> Result<()> {
-    let mut reader = Reader { text, offset: 0, line: 1 };
+    let (mut reader, mut documents) = (Reader { text, offset: 0, line: 1 }, 0);
     for document in Deserializer::from_str(text).into_iter::<&RawValue>() {
         let document = document?;
-        let (list, items) = match as_list(document) {
-            Some(list) => list,
-            None => {
-                let (line, value) = reader.value(document)?;
-                output.document(line, value);
-                continue;
-            }
+        let list = as_list(document);
+        let items =
+            list.as_ref().map(|(_, items)| Deserializer::from_str(items.get()).deserialize_seq(Items)).transpose();
+        let items = items.map_err(|_| anyhow!(too_many_documents()))?;
+        documents += items.as_ref().map_or(1, Vec::len);
+        ensure!(documents <= MAX_DOCUMENTS, too_many_documents());
+        let Some(((list, _), items)) = list.zip(items) else {
+            let (line, value) = reader.value(document)?;
+            output.document(line, value);
+            continue;
         };
         for item in items {
             let (line, value) = reader.value(item)?;
             output.item(line, value, &list);
         }
-        output.end_list(&list);
     }
     Ok(())
 }
 
-/// The type fields and the items of a bare array, or of an object with `items`.
-fn as_list(document: &RawValue) -> Option<(Map<String, Value>, Vec<&RawValue>)> {
-    if let Ok(items) = serde_json::from_str(document.get()) {
-        return Some((Map::new(), items));
+/// The type fields and the array of a bare array, or of an object with `items`.
+fn as_list(document: &RawValue) -> Option<(Map<String, Value>, &RawValue)> {
+    #[derive(Deserialize)]
+    struct List<'a> {
+        #[serde(borrow)]
+        items: &'a RawValue,
+        #[serde(rename = "apiVersion")]
+        version: Option<String>,
+        kind: Option<String>,
     }
-    let fields: BTreeMap<String, &RawValue> = serde_json::from_str(document.get()).ok()?;
-    let items = serde_json::from_str(fields.get("items")?.get()).ok()?;
-    let field = |name: &str| Some((name.to_owned(), serde_json::from_str(fields.get(name)?.get()).ok()?));
-    Some((["apiVersion", "kind"].into_iter().filter_map(field).collect(), items))
+    let is_array = |value: &RawValue| value.get().starts_with('[');
+    if is_array(document) {
+        return Some((Map::new(), document));
+    }
+    let List { items, version, kind } = serde_json::from_str(document.get()).ok()?;
+    let fields = [("apiVersion", version), ("kind", kind)].into_iter();
+    is_array(items).then(|| (fields.filter_map(|(name, text)| Some((name.into(), text?.into()))).collect(), items))
+}
+
+/// Splits an array, and fails only if it is too long.
+struct Items;
+
+impl<'de> Visitor<'de> for Items {
+    type Value = Vec<&'de RawValue>;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an array")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut input: A) -> Result<Self::Value, A::Error> {
+        std::iter::from_fn(|| input.next_element().transpose()).take(MAX_DOCUMENTS).collect()
+    }
 }
 
 /// Reads pieces of `text` in order, counting lines on the way.
@@ -61,7 +89,8 @@ impl Reader<'_> {
         let offset = piece.get().as_ptr().addr() - self.text.as_ptr().addr();
         self.line += self.text[self.offset..offset].matches('\n').count();
         self.offset = offset;
-        let value = Checked { depth: 0 }.deserialize(&mut Deserializer::from_str(piece.get())).map_err(|error| {
+        let checked = Checked { depth: 0, values: &Cell::new(0) };
+        let value = checked.deserialize(&mut Deserializer::from_str(piece.get())).map_err(|error| {
             let message = error.to_string();
             let message = message.rsplit_once(" at line ").map_or(&*message, |(message, _)| message);
             anyhow!("line {}: {message}", self.line + error.line().saturating_sub(1))
@@ -70,27 +99,31 @@ impl Reader<'_> {
     }
 }
 
-/// Builds a [`Value`], refusing repeated keys and deep nesting.
+/// Builds a [`Value`], refusing repeated keys, deep nesting and too many values.
 #[derive(Clone, Copy)]
-struct Checked {
+struct Checked<'a> {
     depth: usize,
+    values: &'a Cell<usize>,
 }
 
-impl Checked {
+impl Checked<'_> {
     fn deeper<E: de::Error>(self) -> Result<Self, E> {
-        if self.depth < MAX_DEPTH { Ok(Self { depth: self.depth + 1 }) } else { Err(E::custom(too_deep())) }
+        if self.depth < MAX_DEPTH { Ok(Self { depth: self.depth + 1, ..self }) } else { Err(E::custom(too_deep())) }
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Checked {
+impl<'de> DeserializeSeed<'de> for Checked<'_> {
     type Value = Value;
 
     fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
+        if self.values.replace(self.values.get() + 1) == MAX_VALUES {
+            return Err(de::Error::custom(too_many_values()));
+        }
         deserializer.deserialize_any(self)
     }
 }
 
-impl<'de> Visitor<'de> for Checked {
+impl<'de> Visitor<'de> for Checked<'_> {
     type Value = Value;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {

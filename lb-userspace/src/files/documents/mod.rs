@@ -16,6 +16,10 @@ use serde_json::{Map, Value};
 
 /// The deepest nesting of lists and mappings in a document.
 pub const MAX_DEPTH: usize = 64;
+/// The most documents and list items in a file, and the most values in one of them. A value takes many times its text's
+/// room in memory, so the file's size alone is no bound.
+const MAX_DOCUMENTS: usize = 1_000_000;
+const MAX_VALUES: usize = 500_000;
 
 /// One document, or one item of a list. Never null.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,7 +65,7 @@ pub fn parse(bytes: &[u8], mut each: impl FnMut(Document)) -> Result<()> {
     // Files joined with `cat` keep their marks.
     let joined = text.contains("\n\u{feff}").then(|| text.replace("\n\u{feff}", "\n"));
     let text = joined.as_deref().unwrap_or(text);
-    let mut output = Output { each: &mut each, untyped_items: Vec::new() };
+    let mut output = Output { each: &mut each };
     match json::is_json(text) {
         true => json::parse(text, &mut output),
         false => yaml::parse(text, &mut output),
@@ -71,8 +75,6 @@ pub fn parse(bytes: &[u8], mut each: impl FnMut(Document)) -> Result<()> {
 /// Takes documents from either syntax. A list's items pass one by one, so a long list is never held whole.
 struct Output<'a> {
     each: &'a mut dyn FnMut(Document),
-    /// The items of a `ServiceList` and the like have no `kind` of their own, and wait for the list's.
-    untyped_items: Vec<Document>,
 }
 
 impl Output<'_> {
@@ -80,11 +82,8 @@ impl Output<'_> {
         match value {
             Value::Null => {}
             Value::Object(mut list) if list.contains_key("items") => match list.remove("items") {
-                Some(Value::Array(items)) => {
-                    items.into_iter().for_each(|item| self.item(line, item, &list));
-                    self.end_list(&list);
-                }
-                Some(Value::Null) | None => self.end_list(&list),
+                Some(Value::Array(items)) => items.into_iter().for_each(|item| self.item(line, item, &list)),
+                Some(Value::Null) | None => {}
                 Some(other) => {
                     list.insert("items".into(), other);
                     (self.each)(Document { line, value: list.into() });
@@ -94,24 +93,12 @@ impl Output<'_> {
         }
     }
 
-    /// `list` holds the list's fields as far as they have been read.
+    /// `list` holds the list's other fields. The items of a `ServiceList` and the like take their `kind` from there.
     fn item(&mut self, line: usize, mut value: Value, list: &Map<String, Value>) {
         if let Some(item) = value.as_object_mut().filter(|item| !item.contains_key("kind")) {
-            if !list.contains_key("kind") || !list.contains_key("apiVersion") {
-                return self.untyped_items.push(Document { line, value });
-            }
             inherit_type(item, list);
         }
         self.document(line, value);
-    }
-
-    fn end_list(&mut self, list: &Map<String, Value>) {
-        for mut document in std::mem::take(&mut self.untyped_items) {
-            if let Some(item) = document.value.as_object_mut() {
-                inherit_type(item, list);
-            }
-            (self.each)(document);
-        }
     }
 }
 
@@ -127,4 +114,12 @@ fn inherit_type(item: &mut Map<String, Value>, list: &Map<String, Value>) {
 
 fn too_deep() -> String {
     format!("lists and mappings are nested deeper than the limit of {MAX_DEPTH}")
+}
+
+fn too_many_documents() -> String {
+    format!("there are more documents and list items than the limit of {MAX_DOCUMENTS}; split the file up")
+}
+
+fn too_many_values() -> String {
+    format!("one object has more values than the limit of {MAX_VALUES}; split it up")
 }

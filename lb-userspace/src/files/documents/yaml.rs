@@ -14,7 +14,7 @@ use serde_saphyr::{
     granit_parser::{self, Event, Parser, ScalarStyle},
 };
 
-use super::{MAX_DEPTH, Output, too_deep};
+use super::{MAX_DEPTH, MAX_DOCUMENTS, MAX_VALUES, Output, too_deep, too_many_documents, too_many_values};
 
 /// Anchors and aliases may copy this many bytes in a file, and as many again for each byte of it.
 const COPY_ALLOWANCE: usize = 4 << 20;
@@ -22,7 +22,7 @@ const COPY_ALLOWANCE_PER_BYTE: usize = 16;
 
 pub(super) fn parse(text: &str, output: &mut Output) -> Result<()> {
     let documents: Vec<Spanned<Packed>> =
-        serde_saphyr::from_str_multiple_with_options(&quote_odd_numbers(text), options(text.len()))
+        serde_saphyr::from_str_multiple_with_options(&screen(text)?, options(text.len()))
             .map_err(|error| explain(&error, text))?;
     for document in documents {
         let line = document.referenced.line() as usize;
@@ -37,7 +37,6 @@ pub(super) fn parse(text: &str, output: &mut Output) -> Result<()> {
         for (line, json) in items {
             output.item(line, unpack(&json)?, &list);
         }
-        output.end_list(&list);
     }
     Ok(())
 }
@@ -71,9 +70,49 @@ fn options(length: usize) -> Options {
     }
 }
 
-/// Quotes the numbers that would be printed another way, since the label `row: 1.10` is not `row: 1.1`. No option of
-/// serde-saphyr's keeps their spelling.
-fn quote_odd_numbers(text: &str) -> Cow<'_, str> {
+/// Counts documents and values as the parser meets them. serde-saphyr's budget knows nothing of a list's items.
+#[derive(Default)]
+struct Count {
+    depth: usize,
+    /// The depth of the items, while inside a list.
+    items_at: Option<usize>,
+    follows_items_key: bool,
+    documents: usize,
+    values: usize,
+}
+
+impl Count {
+    fn add(&mut self, event: &Event) -> Result<(), String> {
+        let is_list = matches!(event, Event::SequenceStart(..)) && (self.depth == 0 || self.follows_items_key);
+        self.follows_items_key = self.depth == 1 && matches!(event, Event::Scalar(key, ..) if key == "items");
+        let opens = match event {
+            Event::SequenceStart(..) | Event::MappingStart(..) => true,
+            Event::Scalar(..) | Event::Alias(..) => false,
+            Event::SequenceEnd | Event::MappingEnd => {
+                self.items_at.take_if(|depth| *depth == self.depth);
+                self.depth -= 1;
+                return Ok(());
+            }
+            _ => return Ok(()),
+        };
+        if self.depth == 0 || self.items_at == Some(self.depth) {
+            (self.documents, self.values) = (self.documents + 1, 0);
+        }
+        self.values += 1;
+        self.depth += usize::from(opens);
+        self.items_at = self.items_at.or(is_list.then_some(self.depth));
+        match self {
+            Self { documents, .. } if *documents > MAX_DOCUMENTS => Err(too_many_documents()),
+            // Keys count here too.
+            Self { values, .. } if *values > 2 * MAX_VALUES => Err(too_many_values()),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Refuses text that is past the limits. Quotes the numbers that would be printed another way, since the label
+/// `row: 1.10` is not `row: 1.1`, and no option of serde-saphyr's keeps their spelling.
+fn screen(text: &str) -> Result<Cow<'_, str>> {
     let is_odd = |scalar: &str| {
         let radix = ["0x", "0o", "0b"].iter().any(|prefix| scalar.trim_start_matches(['+', '-']).starts_with(prefix));
         (radix && !scalar.contains(['"', '\\']) || scalar.parse::<f64>().is_ok())
@@ -81,8 +120,9 @@ fn quote_odd_numbers(text: &str) -> Cow<'_, str> {
     };
     let mut options = granit_parser::Options::default();
     options.strict_indentation = false;
-    let (mut quoted, mut copied) = (String::new(), 0);
+    let (mut quoted, mut copied, mut count) = (String::new(), 0, Count::default());
     for (event, span) in Parser::new_from_str_with_options(text, options).map_while(Result::ok) {
+        count.add(&event).map_err(|excess| anyhow!("line {}: {excess}", span.start.line()))?;
         if let (Event::Scalar(scalar, ScalarStyle::Plain, ..), Some(range)) = (event, span.byte_range())
             && is_odd(&scalar)
         {
@@ -90,7 +130,7 @@ fn quote_odd_numbers(text: &str) -> Cow<'_, str> {
             copied = range.end;
         }
     }
-    if copied == 0 { text.into() } else { (quoted + &text[copied..]).into() }
+    Ok(if copied == 0 { text.into() } else { (quoted + &text[copied..]).into() })
 }
 
 /// A document that waits for the rest of its file. As JSON text it takes a tenth of the memory of a [`Value`].

@@ -109,7 +109,7 @@ impl<'a> Leg<'a> {
         let found = share.target.as_ref().ok().and_then(|(key, number)| {
             let (service, slices) = planner.served(key)?;
             let port = service.ports.iter().find(|port| port.protocol == protocol && port.port == *number)?;
-            Some((service, Selection::new(site, service, slices, port, family, dsr)))
+            Some((service, Selection::new(site, service, &crate::plan::ports::Ports::new(slices), port, family, dsr)))
         });
         Self { share, found }
     }

@@ -1,0 +1,47 @@
+//! A Service's slices by port, so that a port looks at no slice that lacks it.
+
+use rustc_hash::FxHashMap;
+
+use super::{ServicePort, Slice};
+use crate::model::{Family, Protocol};
+
+pub(super) struct Ports<'a> {
+    by_name: FxHashMap<(&'a str, Protocol), Port<'a>>,
+    pub has_endpoints: bool,
+}
+
+#[derive(Default)]
+struct Port<'a> {
+    /// With the port's number in each.
+    slices: Vec<(&'a Slice, u16)>,
+    /// In IPv4, and in IPv6.
+    endpoints: [usize; 2],
+}
+
+impl<'a> Ports<'a> {
+    /// `slices` come in the order of their names, which breaks the last ties between copies of an endpoint.
+    pub fn new(slices: impl Iterator<Item = &'a Slice>) -> Self {
+        let (mut by_name, mut has_endpoints) = (FxHashMap::<_, Port>::default(), false);
+        for slice in slices {
+            has_endpoints |= !slice.endpoints.is_empty();
+            let v6 = slice.endpoints.iter().filter(|endpoint| endpoint.address.is_ipv6()).count();
+            for found in &slice.ports {
+                let port = by_name.entry((&*found.name, found.protocol)).or_default();
+                port.slices.push((slice, found.port));
+                port.endpoints = [port.endpoints[0] + slice.endpoints.len() - v6, port.endpoints[1] + v6];
+            }
+        }
+        Self { by_name, has_endpoints }
+    }
+
+    pub fn slices(&self, port: &'a ServicePort) -> &[(&'a Slice, u16)] {
+        self.by_name.get(&(&port.name, port.protocol)).map_or(&[], |port| &port.slices)
+    }
+
+    /// Copies included.
+    pub fn endpoints(&self, port: &'a ServicePort, family: Family) -> usize {
+        self.by_name
+            .get(&(&port.name, port.protocol))
+            .map_or(0, |port| port.endpoints[usize::from(family == Family::V6)])
+    }
+}
