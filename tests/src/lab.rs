@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use crate::{
     ApiServer, EXTERNAL_IP_CIDR, Family, Host, Node, Offload, Router, SERVICE_CIDR, Sandbox, Store, VIP_CIDR, pod_cidr,
+    tool,
 };
 
 /// Which hook meets outside traffic first.
@@ -95,7 +96,7 @@ impl Options {
         let router = Router::new(&sandbox, options.clone());
         let client = router.outsider("client");
         let store = if options.api_server {
-            Store::Api(Box::new(ApiServer::launch(router.outsider("control"))))
+            Store::Api(Box::new(ApiServer::launch(router.outsider("control"), tool("kube-apiserver"))))
         } else {
             let dir = sandbox.dir().join("manifests");
             fs::create_dir(&dir).expect("create the manifests folder");

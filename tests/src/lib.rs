@@ -21,6 +21,7 @@
 //! ```
 
 mod agent;
+mod bystander;
 mod cluster;
 mod counters;
 mod lab;
@@ -30,6 +31,7 @@ pub mod testbed;
 mod traffic;
 
 pub use agent::*;
+pub use bystander::*;
 pub use cluster::*;
 pub use counters::*;
 pub use lab::*;

@@ -1,4 +1,4 @@
-//! `cargo xtask soak`: the long form of the lab's soak test.
+//! `cargo xtask soak`: the long form of the lab's soak tests.
 
 use anyhow::Result;
 
@@ -16,6 +16,9 @@ pub struct Args {
     /// The path that the connections take.
     #[arg(long, value_enum, default_value_t = Path::Direct)]
     path: Path,
+    /// How often each hostile neighbour does its worst, in the second part.
+    #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    rounds: u32,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -27,12 +30,21 @@ enum Path {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let settings = [("CONNECTIONS", args.connections), ("KILLS", args.kills), ("SEED", args.seed)];
+    let settings = [
+        ("CONNECTIONS", args.connections),
+        ("KILLS", args.kills),
+        ("SEED", args.seed),
+        ("ROUNDS", args.rounds),
+        ("LONGEST_WAIT_MS", 250),
+    ];
     let variables = settings.map(|(name, value)| (format!("FAIRLEAD_SOAK_{name}"), value.to_string()));
     let test = match args.path {
         Path::Direct => "churn_on_the_direct_path",
         Path::Netfilter => "churn_through_netfilter",
         Path::Changing => "churn_while_the_path_changes",
     };
-    crate::test::run_with(&["--test", "lab", test].map(Into::into), &variables)
+    crate::test::run_with(
+        &["--test", "lab", "--", "--test-threads=1", test, "hostile_neighbours"].map(Into::into),
+        &variables,
+    )
 }

@@ -379,9 +379,13 @@ impl Datapath {
 
     /// The work that time brings. Returns what owners should hear of.
     pub fn tick(&mut self) -> Vec<(Owner, Notice)> {
+        self.tick_at(Instant::now())
+    }
+
+    pub(super) fn tick_at(&mut self, now: Instant) -> Vec<(Owner, Notice)> {
         self.log.iter_mut().for_each(DatapathLog::flush);
         self.services.tables.reclaim();
-        self.services.tables.expire_history(Instant::now());
+        self.services.tables.expire_history(now);
         self.services.advance_ramps(Instant::now() + BUDGET);
         if self.policy.follow_tags() {
             self.services.tables.recheck_flows();

@@ -7,6 +7,7 @@ mod cost;
 mod files;
 mod forwarding;
 mod katran;
+mod limits;
 mod pods;
 mod replay;
 mod report;
@@ -61,6 +62,8 @@ enum Part {
     Control,
     /// Ten times the Services, from files.
     Files,
+    /// Large Services, many pods and input past a limit, beside a bystander.
+    Limits,
 }
 
 impl Options {
@@ -88,6 +91,7 @@ fn main() {
             Part::Pods => pods::run(&options, &mut report),
             Part::Control => control::run(&options, &mut report),
             Part::Files => files::run(&options, &mut report),
+            Part::Limits => limits::run(&options, &mut report),
         }
     }
     println!("{report}");

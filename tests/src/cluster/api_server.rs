@@ -12,7 +12,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use crate::{Api, Dual, Family, Host, LAN_CIDR, Process, SERVICE_CIDR, Sandbox, eventually_within, tool};
+use crate::{Api, Dual, Family, Host, LAN_CIDR, Process, SERVICE_CIDR, Sandbox, cache_dir, eventually_within, tool};
 
 const PORT: u16 = 6443;
 const ADMIN_TOKEN: &str = "lab-admin";
@@ -24,6 +24,7 @@ pub struct ApiServer {
     admin: Api,
     server: Mutex<Option<Process>>,
     etcd: Process,
+    program: PathBuf,
     dir: PathBuf,
     host: Host,
     /// Admission plugins that wait for controllers which do not run here.
@@ -41,16 +42,29 @@ impl Deref for ApiServer {
 impl ApiServer {
     /// Starts one with no lab around it. Its clients run in [`ApiServer::host`].
     pub fn standalone() -> Self {
+        Self::alone(tool("kube-apiserver"))
+    }
+
+    /// As [`Self::standalone`], of the oldest Kubernetes that the chart installs on.
+    pub fn oldest() -> Self {
+        let program = cache_dir().join("kubernetes-1.30/bin/kube-apiserver");
+        assert!(program.is_file(), "{} is missing: run `cargo xtask setup`", program.display());
+        let server = Self::alone(program);
+        assert_eq!(server.get("/version")["minor"], "30");
+        server
+    }
+
+    fn alone(program: PathBuf) -> Self {
         let sandbox = Sandbox::new();
         let host = Host::new(&sandbox, sandbox.cgroup().clone(), "control", Dual::nth(LAN_CIDR, 2));
         host.configure("lo", host.addresses(), Dual { v4: 32, v6: 128 }, None);
-        let server = Self::launch(host);
+        let server = Self::launch(host, program);
         server.wait_ready();
         server
     }
 
     /// Starts one in `host`, without waiting for it.
-    pub(crate) fn launch(host: Host) -> Self {
+    pub(crate) fn launch(host: Host, program: PathBuf) -> Self {
         let dir = host.sandbox().unique_path("control");
         fs::create_dir(&dir).expect("create the control plane's folder");
         fs::write(dir.join("tokens"), format!("{ADMIN_TOKEN},admin,admin,system:masters\n")).expect("write the tokens");
@@ -64,7 +78,7 @@ impl ApiServer {
 
         let admin = Api::new(&host, &kubeconfig(&dir, (host.ip(Family::V4), PORT).into(), ADMIN_TOKEN));
         let without_plugins = Mutex::new("ServiceAccount,TaintNodesByCondition");
-        let server = Self { admin, server: Mutex::default(), etcd, dir, host, without_plugins };
+        let server = Self { admin, server: Mutex::default(), etcd, program, dir, host, without_plugins };
         server.spawn();
         server
     }
@@ -75,7 +89,7 @@ impl ApiServer {
             self.etcd.assert_running();
             self.host.dial(([127, 0, 0, 1], 2379).into()).try_tcp().is_ok()
         });
-        let mut command = self.host.command(tool("kube-apiserver"));
+        let mut command = self.host.command(&self.program);
         command.current_dir(&self.dir).env("GOGC", "400").args([
             &format!("--etcd-servers={ETCD_URL}"),
             &format!("--advertise-address={}", self.host.ip(Family::V4)),

@@ -2,6 +2,7 @@
 
 mod api;
 mod api_server;
+mod bulk;
 mod endpoint;
 mod service;
 mod store;
@@ -9,6 +10,7 @@ mod sync;
 
 pub use api::*;
 pub use api_server::*;
+pub use bulk::*;
 pub use endpoint::*;
 pub use service::*;
 pub(crate) use store::*;

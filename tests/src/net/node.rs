@@ -78,6 +78,16 @@ impl Node {
         self.attached(self.plug_pod(name, Wiring::Bridged))
     }
 
+    /// Makes veths named `PREFIX0` and up, as for that many pods, without waiting for any agent. They go, all at once,
+    /// with the host that is returned.
+    pub fn plug_veths(&self, prefix: &str, count: u32) -> Host {
+        let far_end = Host::new(self.sandbox(), self.cgroup().clone(), prefix, self.addresses());
+        let namespace = far_end.namespace_path();
+        let add = |n| format!("link add {prefix}{n} up type veth peer name eth{n} netns {}\n", namespace.display());
+        self.ip_batch(&String::from_iter((0..count).map(add)));
+        far_end
+    }
+
     fn attached(&self, pod: Pod) -> Pod {
         if self.has_agent() {
             self.wait_attached(&pod.device());

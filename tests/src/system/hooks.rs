@@ -17,6 +17,8 @@ use serde_json::Value;
 
 use crate::{Host, Node};
 
+const SCHED_CLS: u64 = 3;
+
 /// The ids of the programs on a device's hooks, in the order they run.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Attached {
@@ -56,7 +58,6 @@ impl Host {
 
     /// Pins a TC program that drops frames of exactly `length` bytes, and leaves the rest to the next program.
     pub fn pin_tc_dropper(&self, length: u32) -> PathBuf {
-        const SCHED_CLS: u64 = 3;
         let code = [
             0x1261,                             // r2 = skb->len
             0xffff_ffff_0000_00b7,              // r0 = TC_ACT_UNSPEC
@@ -65,6 +66,11 @@ impl Host {
             0x95,                               // exit
         ];
         self.pin_program(SCHED_CLS, &code, &format!("dropper-{length}"))
+    }
+
+    /// Pins a TC program that accepts everything, so that none after it runs.
+    pub fn pin_tc_accepter(&self) -> PathBuf {
+        self.pin_program(SCHED_CLS, &[0xb7, 0x95], "accepter")
     }
 
     /// Pins an XDP program that passes everything.

@@ -37,6 +37,8 @@ pub struct Extras {
     pub linear: u32,
     /// TC: the NIC has summed the packet, and the run fails unless the program keeps that sum up. Needs Linux 6.11.
     pub summed: bool,
+    /// XDP: this much of the 216 bytes before the frame is taken. Needs Linux 6.8 to be more than 32.
+    pub metadata: u32,
 }
 
 /// Any thread in the node's namespace can run them.
@@ -89,9 +91,10 @@ impl Programs {
     /// Fails for a frame that the kernel will not run, and with `EBADMSG` for a spoilt sum.
     pub fn try_run(&self, hook: Hook, device: &Device, frame: &[u8], extras: Extras) -> io::Result<Outcome> {
         let mut words = [0; GSO_SIZE + 1];
+        let frame = &[&vec![0; extras.metadata as usize], frame].concat();
         let (context, flags) = if hook == Hook::Xdp {
-            (words[1], words[3]) =
-                (if extras.linear == 0 { frame.len() as u32 } else { extras.linear }, device.ifindex);
+            let end = if extras.linear == 0 { frame.len() as u32 } else { extras.linear };
+            (words[0], words[1], words[3]) = (extras.metadata, end, device.ifindex);
             (&words[..6], 0)
         } else {
             (words[IFINDEX], words[DATA_END], words[GSO_SIZE]) = (device.ifindex, extras.linear, extras.segment_size);
@@ -105,7 +108,7 @@ impl Programs {
             (Hook::TcIngress, 4) => Verdict::Copied,
             _ => panic!("{} returned {code}", hook.name()),
         };
-        Ok(Outcome { verdict, frame })
+        Ok(Outcome { verdict, frame: frame[extras.metadata as usize..].into() })
     }
 }
 

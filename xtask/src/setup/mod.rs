@@ -47,6 +47,7 @@ pub fn lab() -> Result<()> {
 pub fn everything() -> Result<()> {
     packages(&[LAB_PACKAGES, TEST_PACKAGES].concat())?;
     with_cache(programs::install)?;
+    with_cache(programs::install_oldest_api_server)?;
     with_cache(kernel::install)?;
     builder()
 }

@@ -11,6 +11,10 @@ use super::{cache, conda, download::Release};
 use crate::shell;
 
 const FOLDER: &str = "kubernetes-1.34";
+const VERSION: &str = "1.34.3";
+/// The oldest Kubernetes that the chart installs on.
+const OLDEST_FOLDER: &str = "kubernetes-1.30";
+const OLDEST_VERSION: &str = "1.30.14";
 const CONDA_PACKAGES: &[&str] = &["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd", "kubernetes-helm"];
 const PROGRAMS: &[&str] = &[
     "etcd",
@@ -39,14 +43,28 @@ pub fn install(cache: &Path) -> Result<()> {
         shell::step(&format!("{error:#}, so taking the upstream releases"));
     }
     for program in missing() {
-        release(program).install(&program_dir()?.join(program)).with_context(|| {
+        release(program, VERSION).install(&program_dir()?.join(program)).with_context(|| {
             format!("cannot get {program}: put it on PATH or in KUBEBUILDER_ASSETS, or install micromamba")
         })?;
     }
     Ok(())
 }
 
-fn release(program: &str) -> Release {
+pub fn install_oldest_api_server(cache: &Path) -> Result<()> {
+    let (prefix, program) = (cache.join(OLDEST_FOLDER), "kube-apiserver");
+    let path = prefix.join("bin").join(program);
+    if path.is_file() {
+        return Ok(());
+    }
+    shell::step(&format!("Fetching {program} 1.30"));
+    conda::create(&prefix, &["kubernetes-server=1.30"]).or_else(|error| {
+        shell::step(&format!("{error:#}, so taking the upstream release"));
+        let installed = release(program, OLDEST_VERSION).install(&path);
+        installed.with_context(|| format!("cannot get {program} 1.30: put it at {}", path.display()))
+    })
+}
+
+fn release(program: &str, kubernetes: &str) -> Release {
     let arch = if env::consts::ARCH == "aarch64" { "arm64" } else { "amd64" };
     match program {
         "etcd" | "etcdctl" => {
@@ -60,7 +78,7 @@ fn release(program: &str) -> Release {
             Release { checksums: format!("{url}.sha256sum"), url, member: Some(format!("linux-{arch}/helm")) }
         }
         _ => {
-            let url = format!("https://dl.k8s.io/release/v1.34.3/bin/linux/{arch}/{program}");
+            let url = format!("https://dl.k8s.io/release/v{kubernetes}/bin/linux/{arch}/{program}");
             Release { checksums: format!("{url}.sha256"), url, member: None }
         }
     }

@@ -118,3 +118,15 @@ fn limits_are_enforced() {
     file.as_file().set_len(2049).unwrap();
     assert!(read_file(file.path(), 2048).unwrap_err().to_string().contains("larger than the limit of 2 KiB"));
 }
+
+#[test]
+fn too_many_documents_or_values_are_refused_before_any_is_built() {
+    let refusal = |text: String| format!("{:#}", parse(text.as_bytes(), |_| panic!("one was built")).unwrap_err());
+    let (items, values) = (MAX_DOCUMENTS + 1, MAX_VALUES);
+    for text in [format!("[{}0]", "0,".repeat(items)), "- a\n".repeat(items), "---\n".repeat(items)] {
+        assert!(refusal(text).contains("limit of 1000000"));
+    }
+    for text in [format!("{{\"a\": [{}0]}}", "0,".repeat(values)), format!("a: [{}b]", "b,".repeat(values))] {
+        assert!(refusal(text).contains("limit of 500000"));
+    }
+}

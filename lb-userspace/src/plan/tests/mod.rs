@@ -2,6 +2,7 @@
 
 mod cases;
 mod frontends;
+mod limits;
 mod locality;
 mod properties;
 

@@ -11,6 +11,7 @@ mod races;
 mod resize;
 mod scene;
 mod shapes;
+mod shares;
 mod states;
 mod tunnel;
 mod wire;

@@ -9,6 +9,7 @@ use std::{
 
 use lb_common::{
     flow::{State, Word},
+    internal::transition::BRIEF_SECONDS,
     memory::{FirstFragment, FragmentKey},
     shared::Shared64,
     table::{Place, Table},
@@ -185,6 +186,14 @@ impl Scene {
             [&record.touched, &record.opened].iter().for_each(|tick| tick.set(tick.get().wrapping_sub(ticks)));
         }
         self.empty_the_cache();
+    }
+
+    /// Has every flow begin long enough before its last packet that UDP counts as a stream.
+    pub fn make_streams(&self) {
+        let ticks = BRIEF_SECONDS * self.bed.reader.params().hz;
+        for record in self.table.flows(0).filter_map(|flow| self.table.record(flow.id)) {
+            record.opened.set(record.opened.get().wrapping_sub(ticks));
+        }
     }
 
     /// Has every flow's last news count as fresh for this long, however slowly the test runs.

@@ -29,7 +29,6 @@ fn a_flow_stands_as_long_as_it_should() {
         a_closed_flow_gives_up_its_port,
         a_port_that_has_only_just_closed_is_taken_last,
         no_snat_port_is_zero_or_the_tunnels,
-        a_full_table_refuses_only_newcomers,
         a_cached_flow_still_sees_its_end,
         a_bare_ack_for_a_syn_leaves_the_tuple_to_the_older_connection,
     ];
@@ -344,24 +343,6 @@ fn no_snat_port_is_zero_or_the_tunnels(scene: &mut Scene) {
         let packet = scene.opening(scene.at(CLIENT, 40_000), scene.at(NODE, 30_080));
         assert_eq!(scene.arrive(&ETH0, &packet), dropped(Reason::PortsExhausted));
     }
-}
-
-fn a_full_table_refuses_only_newcomers(scene: &mut Scene) {
-    if !matches!(scene.driver, Driver::Xdp | Driver::Tc) {
-        return;
-    }
-    let (mut flows, mut refused) = (Vec::new(), 0);
-    for port in 1..=400 {
-        match scene.arrive(&ETH0, &scene.opening(scene.at(CLIENT, FIRST_PORT + port), scene.at(NODE, 30_080))) {
-            fate if fate == dropped(Reason::FlowTableFull) => refused += 1,
-            _ => flows.push(from_port(port).establish(scene)),
-        }
-    }
-    assert!(flows.len() >= 256 && refused > 0, "{} flows fit", flows.len());
-    // DSR needs no record, and what is not ours is not ours to drop.
-    DSR_IN.establish(scene);
-    FOREIGN.start(scene);
-    flows.iter().for_each(|legs| play(scene, legs, &[(1, ACK), (0, ACK)]));
 }
 
 /// XDP keeps busy flows in a cache of its own.

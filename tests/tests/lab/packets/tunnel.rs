@@ -17,7 +17,9 @@ fn the_tunnel_admits_only_nodes_and_local_members() {
     tell![
         only_nodes_may_send,
         a_service_is_no_way_in,
-        only_a_local_member_may_be_named,
+        only_a_local_member_is_reached,
+        a_backend_that_has_just_left_is_still_reached,
+        xdp_with_no_headroom_leaves_the_tunnel_to_tc,
         the_tunnel_carries_no_replies,
         a_broken_tunnel_packet_is_dropped,
         other_traffic_on_the_port_is_not_ours,
@@ -89,12 +91,9 @@ fn a_service_is_no_way_in(scene: &mut Scene) {
     }
 }
 
-fn only_a_local_member_may_be_named(scene: &mut Scene) {
+fn only_a_local_member_is_reached(scene: &mut Scene) {
     let (inner, backend) = genuine(scene);
     for (what, frontend, backend) in [
-        ("another pod", inner.to, scene.at(POD_A, 8084)),
-        ("another port of the member", inner.to, scene.at(POD_B, 22)),
-        ("the host", inner.to, scene.at(NODE, 22)),
         ("a member on another node", scene.at(VIP, 83), scene.at(REMOTE_POD, 8084)),
         ("a member of a frontend without DSR", scene.at(VIP, 80), scene.at(POD_B, 8080)),
         ("no frontend", backend, backend),
@@ -103,6 +102,32 @@ fn only_a_local_member_may_be_named(scene: &mut Scene) {
         assert_eq!(fate, dropped(Reason::TunnelBackend), "{what}");
     }
     assert_eq!(scene.states(), [""; 0]);
+    // The sender's plan may be newer or older than this node's, so a member stands in for whatever else is named.
+    for named in [scene.at(POD_A, 8084), scene.at(POD_B, 22), scene.at(NODE, 22)] {
+        assert_eq!(ends(&from_peer(scene, named, 0, &inner).frame).1, backend, "for {named}");
+        scene.forget();
+    }
+}
+
+fn a_backend_that_has_just_left_is_still_reached(scene: &mut Scene) {
+    let backend = scene.at(POD_B, 80);
+    let serve = |scene: &mut Scene, backend| scene.serve(&[backend], |frontend| frontend.options.dsr = true);
+    let address = serve(scene, local(backend));
+    let inner = scene.opening(scene.at(CLIENT, 40_000), address);
+    serve(scene, peer_backend(scene, 0));
+    assert_eq!(ends(&from_peer(scene, backend, 0, &inner).frame).1, backend);
+    scene.forget();
+    serve(scene, peer_backend(scene, 1));
+    assert_eq!(from_peer(scene, backend, 0, &inner), dropped(Reason::TunnelBackend));
+}
+
+fn xdp_with_no_headroom_leaves_the_tunnel_to_tc(scene: &mut Scene) {
+    let first = scene.opening(scene.at(CLIENT, 40_000), scene.at(VIP, 83));
+    for packet in [&first, &first.flagged(ACK), &first.flagged(ACK), &first.flagged(ACK)] {
+        let frame = ETH0.arriving(&packet.bytes());
+        assert_eq!(scene.run(Xdp, &ETH0, &frame, Extras { metadata: 188, ..Extras::default() }), passed(frame.clone()));
+        assert_eq!(scene.run(TcIngress, &ETH0, &frame, Extras::default()).verdict, Verdict::Sent);
+    }
 }
 
 /// Whatever flow the inner packet matches, it must not reach the stack as it is.

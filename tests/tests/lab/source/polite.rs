@@ -31,10 +31,18 @@ fn metric(api: &ApiServer, name: &str, labels: &[&str]) -> u64 {
 
 #[test]
 fn agents_ask_little_of_the_api_server() {
-    let api = ApiServer::standalone();
+    ask_little_of(&ApiServer::standalone());
+}
+
+#[test]
+fn agents_ask_little_of_kubernetes_1_30() {
+    ask_little_of(&ApiServer::oldest());
+}
+
+fn ask_little_of(api: &ApiServer) {
     api.apply(&service("web", json!({})));
-    an_idle_agent_makes_no_request_and_still_notices_a_dead_path(&api);
-    two_hundred_agents_converge_after_a_restart(&api);
+    an_idle_agent_makes_no_request_and_still_notices_a_dead_path(api);
+    two_hundred_agents_converge_after_a_restart(api);
 }
 
 fn an_idle_agent_makes_no_request_and_still_notices_a_dead_path(api: &ApiServer) {

@@ -99,15 +99,23 @@ fn node_watches(api: &ApiServer) -> u32 {
     line.map_or(0, |line| line.rsplit(' ').next().unwrap().parse().unwrap())
 }
 
-/// One server serves these stories in turn, since starting it is most of their time.
 #[test]
 fn the_feed_follows_a_real_api_server() {
-    let api = ApiServer::standalone();
-    other_nodes_are_watched_only_while_needed(&api);
-    a_notice_becomes_one_event_for_the_whole_cluster(&api);
-    a_custom_resource_may_come_and_go(&api);
-    a_wrong_token_or_missing_rights_name_the_remedy(&api);
-    a_long_listing_is_whole_and_a_new_one_prunes(&api);
+    tell_every_story(&ApiServer::standalone());
+}
+
+#[test]
+fn the_feed_follows_kubernetes_1_30() {
+    tell_every_story(&ApiServer::oldest());
+}
+
+/// One server serves them in turn, since starting it is most of their time.
+fn tell_every_story(api: &ApiServer) {
+    other_nodes_are_watched_only_while_needed(api);
+    a_notice_becomes_one_event_for_the_whole_cluster(api);
+    a_custom_resource_may_come_and_go(api);
+    a_wrong_token_or_missing_rights_name_the_remedy(api);
+    a_long_listing_is_whole_and_a_new_one_prunes(api);
 }
 
 fn other_nodes_are_watched_only_while_needed(api: &ApiServer) {

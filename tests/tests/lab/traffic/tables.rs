@@ -1,13 +1,15 @@
 //! Full tables, exhausted ports and floods.
 
 use std::{
-    net::SocketAddr,
+    collections::BTreeSet,
+    net::{SocketAddr, TcpListener, TcpStream},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
     time::Duration,
 };
 
 use lb_tests::{Protocol::*, *};
+use nix::sys::socket::{setsockopt, sockopt};
 
 use super::site::{Site, kinds};
 
@@ -140,9 +142,34 @@ fn a_node_with_every_port_ephemeral_still_works(lab: Options) {
         let port = |n: u16| if protocol == Udp { 57_344 + n } else { 0 };
         let open = |((from, to), n): (&(&Host, _), _)| from.dial(*to).source_port(port(n)).open(protocol);
         let clients = Vec::from_iter(both.iter().cycle().zip(0..800).map(open));
-        let peers = std::collections::BTreeSet::from_iter(clients.iter().map(|client| client.ask().peer));
+        let peers = BTreeSet::from_iter(clients.iter().map(|client| client.ask().peer));
         assert_eq!(peers.len(), clients.len());
     }
+}
+
+/// Closes a socket without a packet, so that the node keeps its flow and the test needs no descriptor for it.
+fn abandon(socket: &TcpStream) {
+    setsockopt(socket, sockopt::TcpRepair, &1).unwrap();
+}
+
+#[test]
+fn fifty_thousand_connections_reach_one_backend() {
+    const CONNECTIONS: u16 = 50_000;
+    let site = Site::new(Lab::builder().nodes(2).hook(Hook::Xdp).agent_flag("--max-flows", 131_072));
+    for (from, family, port) in [(site.client(), Family::V4, 9000), (&site.caller, Family::V6, 9001)] {
+        let listener = site.far.run(|| TcpListener::bind((site.far.ip(family), port))).unwrap();
+        let web = site.web(from.name()).backends([site.far.endpoint().port(port)]).apply();
+        let to = if family == Family::V4 { web.vip(family) } else { web.cluster_ip(family) };
+        let connect = |port| {
+            let client = from.dial(to).source_port(port).open(Tcp);
+            let (server, peer) = listener.accept().unwrap();
+            [client.stream(), &server].into_iter().for_each(abandon);
+            peer
+        };
+        let peers = from.run(|| BTreeSet::from_iter((10_000..10_000 + CONNECTIONS).map(connect)));
+        assert_eq!(peers.len(), CONNECTIONS.into());
+    }
+    assert_eq!(site.node(1).counters().all_drops(), []);
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! The plan's tables in real maps, read back as an operator's command would.
 
+mod room;
+
 use std::{
     collections::BTreeMap,
     net::{Ipv4Addr, SocketAddr},
@@ -182,82 +184,6 @@ fn random_changes_leave_exactly_the_plan_and_in_the_end_nothing() {
         // What is left is the set of the node's addresses: one cell, and two for each family's NodePort stand-in.
         assert_eq!(node.datapath.usage(), Usage { arena_cells: 5, ..Usage::default() });
         assert!(node.reader.plan().unwrap().frontends().is_empty());
-    });
-}
-
-#[test]
-fn past_a_limit_only_the_newcomer_waits_even_across_a_restart() {
-    with_node(2, 6, |node| {
-        let [second, third] = [frontend(2, 80, 1..4), frontend(3, 80, 1..4)];
-        node.apply(2, vec![second.clone()]).unwrap();
-        node.apply(3, vec![third.clone()]).unwrap();
-        node.datapath.commit();
-        assert!(matches!(node.apply(1, vec![frontend(1, 80, [])]), Err(Refusal::TooManyServices(2))));
-
-        // It has no room to grow, yet loses the backend that has gone.
-        assert!(matches!(node.apply(2, vec![frontend(2, 80, 2..9)]), Err(Refusal::TooManyEndpoints(6))));
-        assert_eq!(node.contents(), contents([&frontend(2, 80, 2..5), &third]));
-        assert_eq!(node.datapath.usage().refused, 2);
-
-        node.restart();
-        let first = frontend(1, 80, 1..2);
-        for (service, frontend) in (1..).zip([&first, &second, &third]) {
-            node.apply(service, vec![frontend.clone()]).unwrap();
-        }
-        node.datapath.commit();
-        assert_eq!(node.contents(), contents([&second, &third]));
-        let notices = node.datapath.tick();
-        assert_eq!((notices.len(), &*notices[0].0.name, notices[0].1.reason), (1, "1", "TableFull"));
-
-        node.apply(3, Vec::new()).unwrap();
-        node.settle(&contents([&first, &second]));
-    });
-}
-
-#[test]
-fn a_service_that_has_outgrown_the_limit_takes_no_room_from_another_at_a_restart() {
-    with_node(16, 10, |node| {
-        let (steady, small, grown) = (frontend(1, 80, 1..7), frontend(2, 80, 5..9), frontend(2, 80, 1..9));
-        node.apply(1, vec![steady.clone()]).unwrap();
-        node.apply(2, vec![small.clone()]).unwrap();
-        for order in [[(1, &steady), (2, &grown)], [(2, &grown), (1, &steady)]] {
-            node.restart();
-            order.into_iter().for_each(|(service, frontend)| node.apply(service, vec![frontend.clone()]).unwrap());
-            node.datapath.commit();
-            assert_eq!((node.contents(), node.datapath.usage().refused), (contents([&steady, &small]), 1));
-        }
-        node.apply(1, Vec::new()).unwrap();
-        node.settle(&contents([&grown]));
-    });
-}
-
-#[test]
-fn a_rolling_update_at_the_limit_keeps_the_ready_backend() {
-    with_node(16, 1, |node| {
-        node.apply(1, vec![frontend(1, 80, [1])]).unwrap();
-        let rolling = Frontend { serving: frontend(1, 80, [1, 2]).serving, ..frontend(1, 80, [2]) };
-        assert!(matches!(node.apply(1, vec![rolling]), Err(Refusal::TooManyEndpoints(1))));
-        assert_eq!(node.contents(), contents([&frontend(1, 80, [2])]));
-    });
-}
-
-#[test]
-fn newcomers_leave_the_room_that_an_update_needs() {
-    with_node(200, 10_000, |node| {
-        let ports =
-            |service, count, backend| Vec::from_iter((1..=count).map(|port| frontend(service, port, [backend])));
-        node.apply(1, ports(1, 100, 1)).unwrap();
-        let mut refused = (2..200).filter_map(|service| node.apply(service, ports(service, 10, 1)).err());
-        assert!(matches!(refused.next(), Some(Refusal::FrontendsFull)));
-        node.apply(1, ports(1, 100, 2)).unwrap();
-        assert_eq!(node.datapath.absent().count(), 1);
-
-        let (before, admitted) = (node.contents(), node.datapath.usage().services as u8);
-        node.restart();
-        (2..=admitted).for_each(|service| node.apply(service, ports(service, 10, 1)).unwrap());
-        node.apply(1, ports(1, 100, 2)).unwrap();
-        node.datapath.commit();
-        assert_eq!((node.contents(), node.datapath.tick().len()), (before, 0));
     });
 }
 

@@ -2,6 +2,8 @@
 //!
 //! The suite runs a short form. `cargo xtask soak` sets the variables below for the long one.
 
+mod neighbours;
+
 use std::{
     collections::BTreeMap,
     env, fs,
