@@ -1,6 +1,6 @@
 //! A bystander beside neighbours that take all they can, all at once.
 
-use lb_tests::{Family::*, Protocol::*, *};
+use lb_tests::{Family::*, *};
 
 use super::{AtomicBool, AtomicU64, Duration, SeqCst, StopOnDrop, setting, thread};
 

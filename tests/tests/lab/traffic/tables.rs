@@ -167,7 +167,7 @@ fn fifty_thousand_connections_reach_one_backend() {
             peer
         };
         let peers = from.run(|| BTreeSet::from_iter((10_000..10_000 + CONNECTIONS).map(connect)));
-        assert_eq!(peers.len(), CONNECTIONS.into());
+        assert_eq!(peers.len(), usize::from(CONNECTIONS));
     }
     assert_eq!(site.node(1).counters().all_drops(), []);
 }
