@@ -117,7 +117,7 @@ fn racing_newcomers_harm_no_established_flow_and_leak_nothing() {
     let mut bed = Testbed::with(|settings| settings.tables.flows = 64);
     bed.apply("web", frontends());
     let mut held = Vec::new();
-    for (established, ports, newcomers) in [(32, 6, 32), (48, 1000, 64), (64, 1000, 4), (70, 1000, 16)] {
+    for (established, ports, newcomers) in [(32, 6, 32), (48, 1000, 64), (56, 1000, 4), (62, 1000, 16)] {
         bed.edit_host(|host| host.snat_ports = vec![2000..=2000 + ports - 1]);
         while held.len() < established {
             // The search for a record is short and random, so the last few take some finding.

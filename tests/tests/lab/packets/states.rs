@@ -293,6 +293,7 @@ fn only_the_newcomer_is_refused_a_port(scene: &mut Scene) {
     let flows: Vec<_> = (1..=64).map(|port| from_port(port).establish(scene)).collect();
     let ports: BTreeSet<_> = flows.iter().map(|legs| legs[0].after.0.port()).collect();
     assert!(ports.into_iter().eq(scene.bed.facts.snat_ports.iter().cloned().flatten()));
+    scene.make_streams();
     scene.age(30);
     let newcomer = scene.opening(scene.at(CLIENT, FIRST_PORT + 65), scene.at(NODE, 30_080));
     assert_eq!(scene.arrive(&ETH0, &newcomer), dropped(Reason::PortsExhausted));
@@ -316,7 +317,7 @@ fn a_closed_flow_gives_up_its_port(scene: &mut Scene) {
     }
     // So does one that has been half open for a while.
     from_port(50).start(scene);
-    scene.age(1);
+    scene.age(3);
     from_port(51).establish(scene);
     play(scene, &held, &[(1, ACK), (0, ACK)]);
 }
