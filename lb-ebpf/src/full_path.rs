@@ -183,6 +183,10 @@ fn unwrap<H: Hook>(hook: H, arrival: &mut Arrival, packet: &mut Packet, quotatio
     if H::IS_INGRESS && geneve::is_to_tunnel_port(&packet.tuple) {
         receive::leave_tunnel(skb, arrival, packet, quotation)?;
     }
+    // The host's packet was translated on the device before, and would look like another socket's.
+    if H::IS_EGRESS && arrival.came(Via::HOST) && skb.is_signed(&packet.tuple) {
+        return Err(Stop::PASS);
+    }
     if packet.is(Shape::FRAGMENT) {
         follow_first_fragment(arrival, packet)?;
     }

@@ -19,6 +19,11 @@ impl Record {
             && (until.wrapping_sub(self.opened.get()) < BRIEF_SECONDS * hz)
     }
 
+    #[inline(always)]
+    pub fn is_answered_lookup(&self, state: State, hz: u32) -> bool {
+        state.has(State::REPLIED) && self.is_brief(self.touched.get(), hz)
+    }
+
     /// Whether a newcomer may take its place when there is no other room.
     #[inline(always)]
     pub fn may_give_way(&self, state: State, hz: u32) -> bool {

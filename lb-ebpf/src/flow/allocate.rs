@@ -23,7 +23,10 @@ const RUNS: u32 = 16;
 const RUNS_BEFORE_EVICTING: u32 = 12;
 const EVICTIONS_BETWEEN_LOOKS: u32 = 16;
 
-/// How long a proven client's handshake is spared, which is time enough to repeat its SYN-ACK.
+/// A flow with fresh news gives way only as the stalest of this many. Among fewer, it may be the newest in the table.
+const RIVALS: u32 = 8;
+
+/// How long a proven client's handshake or unanswered datagram is spared, which is time enough to repeat a SYN-ACK.
 const SPARED_SECONDS: u32 = 3;
 
 /// How fit a record is to be reused: two more than its ticks without news, or one of the constants.
@@ -47,6 +50,7 @@ impl Staleness {
             let quiet = ((now as u32).wrapping_sub(record.touched.get()) as i32).max(0) as u32;
             let is_spared = Traits(record.traits.get()).flags().contains(FlowFlags::PROVEN)
                 && !word.state().closed()
+                && !record.is_answered_lookup(word.state(), param!(hz))
                 && quiet < SPARED_SECONDS * param!(hz);
             if is_spared { Self::SPARED } else { Self(quiet + 2) }
         } else {
@@ -67,6 +71,8 @@ struct Stalest {
 pub struct Allocator {
     stalest: Stalest,
     tally: Tally,
+    /// How many of the records seen may give way.
+    rivals: u32,
     /// The part that is being searched. What follows lasts from packet to packet.
     part: Part,
     /// The tick until which the table is taken to have few free records.
@@ -86,6 +92,7 @@ global! {
             let Some(record) = handle.record() else { break };
             let word = Word(record.word.get());
             let staleness = Staleness::of(record, word, now);
+            allocator.rivals += staleness.0.min(1);
             if staleness > best.staleness {
                 *best = Stalest { word, staleness, handle };
                 if staleness == Staleness::FREE {
@@ -140,7 +147,7 @@ global! {
     /// Seizes a free record if a short search meets any, else the stalest that may be evicted.
     fn allocate_in_part(arrival: &Arrival, flow: &Flow, request: &Tuple, reply: &Tuple, allocator: &mut Allocator) -> Option<Handle> {
         let table = Flows::for_new_flows();
-        allocator.stalest.staleness = Staleness::IN_USE;
+        (allocator.stalest.staleness, allocator.rivals) = (Staleness::IN_USE, 0);
         for run in 0..RUNS {
             let part = share::records(table, allocator.part, flow);
             if run > 0 || allocator.hand < part.start || allocator.hand + RUN > part.end {
@@ -178,8 +185,15 @@ fn is_good_enough(run: u32, now: u64, allocator: &mut Allocator) -> bool {
     if run == RUNS_BEFORE_EVICTING {
         allocator.crowded_until = now + u64::from(param!(hz));
     }
+    let is_old = staleness.0 > param!(hz) / 4;
     // While the table is full, the record at the hand is the oldest, and a look elsewhere is a wasted miss.
-    let at_hand = !allocator.evictions.is_multiple_of(EVICTIONS_BETWEEN_LOOKS) && staleness.0 > param!(hz) / 4;
-    let unless = if run == RUNS - 1 { Staleness::IN_USE } else { Staleness::SPARED };
-    now < allocator.crowded_until && (at_hand || (staleness > unless && run > 0))
+    let at_hand = is_old && !allocator.evictions.is_multiple_of(EVICTIONS_BETWEEN_LOOKS);
+    let is_stalest = staleness > Staleness::SPARED && (is_old || allocator.rivals >= RIVALS) && run > 0;
+    // The common part has the reserve behind it.
+    let is_last_resort = run == RUNS - 1
+        && staleness != Staleness::IN_USE
+        && (matches!(allocator.part, Part::Reserve)
+            || allocator.rivals >= RIVALS
+            || allocator.stalest.word.state().closed());
+    now < allocator.crowded_until && (at_hand || is_stalest || is_last_resort)
 }

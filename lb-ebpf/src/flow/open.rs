@@ -77,11 +77,11 @@ pub fn open(
 
 global! {
     fn open_fill(arrival: &Arrival, packet: &Packet, pick: &Pick, flow: &mut Flow, reply: &Tuple) -> Option<()> {
-        let (foreign_seconds, mark, is_proven) = match packet.protocol {
-            Protocol::Tcp => (FOREIGN_TCP_SECONDS, packet.sequence, proven::has(packet.tuple.src.low())),
-            Protocol::Udp => (FOREIGN_UDP_SECONDS, arrival.epoch, false),
+        let (foreign_seconds, mark) = match packet.protocol {
+            Protocol::Tcp => (FOREIGN_TCP_SECONDS, packet.sequence),
+            Protocol::Udp => (FOREIGN_UDP_SECONDS, arrival.epoch),
         };
-        if is_proven {
+        if proven::has(&packet.tuple.src) {
             flow.traits.0 |= FlowFlags::PROVEN.bits();
         }
         let idle = match flow.service {

@@ -2,38 +2,51 @@
 
 use aya_ebpf::{btf_maps::Array, macros::btf_map};
 use lb_common::{
-    flow::{Path, Record, Traits},
+    flow::{Path, Traits},
     internal::protocol::Protocol,
     shared::Shared32,
+    table::{Place, Table},
+    tuple::Addr,
 };
+
+use super::Handle;
 
 const SLOT_BITS: u32 = 12;
 
-/// The last word of a client's address. A newer client takes an older one's slot.
+/// A client's [`digest`]. A newer client takes an older one's slot.
 #[btf_map]
 static PROVEN: Array<Shared32, { 1 << SLOT_BITS }> = Array::new();
 
 #[inline(always)]
-fn slot(client: u32) -> Option<&'static Shared32> {
-    PROVEN.get(client.swap_bytes().wrapping_mul(0x9e37_79b1) >> (32 - SLOT_BITS))
+fn digest(client: &Addr) -> u32 {
+    let [a, b, c, d] = client.0;
+    (a ^ b.rotate_left(8) ^ c.rotate_left(16)).wrapping_mul(0x85eb_ca6b) ^ d.swap_bytes()
 }
 
 #[inline(always)]
-pub fn has(client: u32) -> bool {
-    slot(client).is_some_and(|slot| slot.get() == client)
+fn slot(digest: u32) -> Option<&'static Shared32> {
+    PROVEN.get(digest.wrapping_mul(0x9e37_79b1) >> (32 - SLOT_BITS))
 }
 
-/// For a flow that has just become established.
 #[inline(always)]
-pub fn note(record: &Record) {
-    let (traits, client) = (Traits(record.traits.get()), record.sides[0].src.get());
-    let is_proof = match traits.kind().transport() {
-        // Under DSR anyone can make a flow look established.
-        Some(Protocol::Tcp) => traits.path() != Path::DSR,
-        Some(Protocol::Udp) | None => false,
-    };
-    // Reading first keeps a busy client's slot in every CPU's cache.
-    if is_proof && let Some(slot) = slot(client).filter(|slot| slot.get() != client) {
-        slot.set(client);
+pub fn has(client: &Addr) -> bool {
+    let digest = digest(client);
+    slot(digest).is_some_and(|slot| slot.get() == digest)
+}
+
+global! {
+    /// For a flow that has just become established.
+    pub fn proven_note(handle: Handle) -> Option<()> {
+        let record = handle.record()?;
+        let traits = Traits(record.traits.get());
+        let is_proof = match traits.kind().transport()? {
+            // Under DSR anyone can make a flow look established.
+            Protocol::Tcp => traits.path() != Path::DSR,
+            Protocol::Udp => false,
+        };
+        is_proof.then_some(())?;
+        let digest = digest(&handle.table().tuple(record, Place::new(handle.place().record(), 0), traits.kind())?.src);
+        // Reading first keeps a busy client's slot in every CPU's cache.
+        slot(digest).filter(|slot| slot.get() != digest).map(|slot| slot.set(digest))
     }
 }

@@ -186,10 +186,9 @@ global! {
         let word = Word(holder.word.get());
         let (state, staleness) = (word.state(), Staleness::of(holder, word, arrival.now).0);
         let own = holder.mark.get() == client_mark(packet.tuple.src.low(), packet.tuple.ports) && state.lingers();
-        let is_answered_lookup = state.has(State::REPLIED) && holder.is_brief(holder.touched.get(), param!(hz));
         let gives_way = if own {
             true
-        } else if !state.closed() && !is_answered_lookup {
+        } else if !state.closed() && !holder.is_answered_lookup(state, param!(hz)) {
             attempt >= LAST_RESORT_FROM && staleness > param!(hz) / 10
         } else if flow.service == Service::NONE && state.closed() {
             // Conntrack, too, lets a connection that is not ours reopen its own tuple at once.

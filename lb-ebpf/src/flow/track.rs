@@ -304,7 +304,7 @@ global! {
             return Advance::LostRace;
         }
         if next.state() == State::OPEN && !word.state().has(State::ESTABLISHED) {
-            proven::note(record);
+            proven::proven_note(handle);
         }
         if word.state() == State::OPEN && next.state() != State::OPEN { Advance::LeftOpen } else { Advance::Done }
     }

@@ -133,6 +133,9 @@ fn redirect<H: Hook>(
     } else {
         translate(skb, packet, quotation, flow, if flow.path() == Path::HOST { Ttl::Keep } else { Ttl::Decrement })?;
     }
+    if H::IS_EGRESS {
+        skb.sign(&flow.to);
+    }
     ensure_ethernet(skb, packet)?;
     if hop.ifindex == LOOPBACK {
         if H::IS_EGRESS {

@@ -3,6 +3,7 @@
 use core::num::NonZeroU32;
 
 use aya_ebpf::bindings::{__sk_buff, BPF_F_INGRESS, BPF_F_RECOMPUTE_CSUM, bpf_adj_room_mode};
+use lb_common::{hash::Hash, tuple::Tuple};
 
 use super::{ETHERNET, Verdict};
 
@@ -42,6 +43,11 @@ pub enum Note {
 pub struct TraceKey(pub NonZeroU32);
 
 #[inline(always)]
+fn signature(tuple: &Tuple) -> u32 {
+    (Hash(param!(seed)).with(tuple.dst.low(), tuple.ports.0).0 >> 32) as u32 | 1
+}
+
+#[inline(always)]
 fn done(result: i64) -> Option<()> {
     (result == 0).then_some(())
 }
@@ -72,6 +78,18 @@ impl Skb {
     #[inline(always)]
     pub fn is_from_this_host(self) -> bool {
         self.came_by() == 0
+    }
+
+    /// Gives the packet a flow hash by which [`Self::is_signed`] knows it on the next device, whatever filter comes between.
+    #[inline(always)]
+    pub fn sign(self, tuple: &Tuple) {
+        // SAFETY: the context is a packet's.
+        unsafe { aya_ebpf::helpers::generated::bpf_set_hash(self.0, signature(tuple)) };
+    }
+
+    #[inline(always)]
+    pub fn is_signed(self, tuple: &Tuple) -> bool {
+        field!(self.0, hash) == signature(tuple)
     }
 
     /// At egress: the index of the device that it came in by.

@@ -33,6 +33,8 @@ struct Contact {
     /// Something else would notice if the source were gone, so its silence means that nothing has changed.
     vouched: bool,
     problem: Option<String>,
+    /// The HTTP status that came with the problem.
+    status: Option<u16>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -50,9 +52,13 @@ impl Health {
         lock(&self.0).contacts.iter().filter_map(Weak::upgrade).filter_map(stale).max().unwrap_or_default()
     }
 
-    /// What is wrong now, if anything, with its remedy.
+    /// What is wrong now, if anything, with its remedy. An answer says most: a server that refuses one request's token may
+    /// close the connection on all the others.
     pub fn problem(&self) -> Option<String> {
-        lock(&self.0).contacts.iter().filter_map(Weak::upgrade).find_map(|contact| lock(&contact).problem.clone())
+        let of = |contact: &Contact| Some((contact.status, contact.problem.clone()?));
+        let shared = lock(&self.0);
+        let problems = shared.contacts.iter().filter_map(Weak::upgrade).filter_map(|contact| of(&lock(&contact)));
+        problems.min_by_key(|(status, _)| status.is_none()).map(|(_, problem)| problem)
     }
 
     pub fn counts(&self) -> Counts {
@@ -61,7 +67,13 @@ impl Health {
 
     /// Adds a source, which counts until the returned value is dropped.
     pub(crate) fn track(&self, patience: Duration) -> Tracker {
-        let contact = Arc::new(Mutex::new(Contact { heard: Instant::now(), patience, vouched: false, problem: None }));
+        let contact = Arc::new(Mutex::new(Contact {
+            heard: Instant::now(),
+            patience,
+            vouched: false,
+            problem: None,
+            status: None,
+        }));
         let mut shared = lock(&self.0);
         shared.contacts.retain(|contact| contact.strong_count() > 0);
         shared.contacts.push(Arc::downgrade(&contact));
@@ -100,6 +112,12 @@ impl Tracker {
     pub fn vouch(&self, delay: Duration) -> Vouched {
         lock(&self.contact).vouched = true;
         Vouched { contact: self.contact.clone(), delay }
+    }
+
+    /// As [`Self::failed`], for a request that the server may have answered.
+    pub fn failed_with(&self, status: Option<u16>, problem: &str) -> bool {
+        lock(&self.contact).status = status;
+        self.failed(problem)
     }
 
     /// Returns whether the problem differs from the one before.

@@ -118,7 +118,7 @@ impl<T: DeserializeOwned> Reflector<T> {
                 }
                 (code, _) => {
                     let problem = format!("cannot follow {}: {failure}", self.resource.path);
-                    if self.tracker.failed(&problem) || logged.elapsed() > REPEAT_LOG {
+                    if self.tracker.failed_with(code, &problem) || logged.elapsed() > REPEAT_LOG {
                         warn!("{problem}. Keeping the last known state, and retrying");
                         logged = Instant::now();
                     }

@@ -126,7 +126,7 @@ fn too_many_documents_or_values_are_refused_before_any_is_built() {
     for text in [format!("[{}0]", "0,".repeat(items)), "- a\n".repeat(items), "---\n".repeat(items)] {
         assert!(refusal(text).contains("limit of 1000000"));
     }
-    for text in [format!("{{\"a\": [{}0]}}", "0,".repeat(values)), format!("a: [{}b]", "b,".repeat(values))] {
+    for text in [format!("{{\"a\": [{}0]}}", "0,".repeat(values)), format!("a: [{}b]", "b,".repeat(2 * values))] {
         assert!(refusal(text).contains("limit of 500000"));
     }
 }

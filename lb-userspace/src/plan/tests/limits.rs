@@ -2,12 +2,12 @@
 
 use super::*;
 
-/// `web` with so many ports and externalIPs, and its slice.
+/// `web` and its slice. Its ClusterIP and its VIP are two of the addresses.
 fn sized(ports: u32, addresses: u32, endpoints: u32) -> [Value; 2] {
     let ports = Vec::from_iter((1..=ports).map(|port| json!({"name": format!("p{port}"), "port": port})));
     let from = |first: u32, count| (first..first + count).map(std::net::Ipv4Addr::from_bits);
     let spec =
-        json!({"type": "ClusterIP", "ports": ports, "externalIPs": Vec::from_iter(from(0xc612_0000, addresses - 1))});
+        json!({"type": "ClusterIP", "ports": ports, "externalIPs": Vec::from_iter(from(0xc612_0000, addresses - 2))});
     let endpoints = from(0x0af4_0000, endpoints).map(|address| json!({"addresses": [address]}));
     [web(json!({"spec": spec})), merged(slice("web-1", endpoints), json!({"ports": ports}))]
 }
@@ -16,7 +16,7 @@ fn sized(ports: u32, addresses: u32, endpoints: u32) -> [Value; 2] {
 fn a_service_past_a_limit_gets_no_frontend_and_is_told_which() {
     for (at_the_limit, past_it, words) in [
         ((256, 256, 1), (256, 257, 1), "ports × addresses come to 65792, over the limit of 65536"),
-        ((1000, 1, 1000), (1001, 1, 1000), "ports × endpoints come to 1001000, over the limit of 1000000"),
+        ((1000, 2, 1000), (1001, 2, 1000), "ports × endpoints come to 1001000, over the limit of 1000000"),
         ((10, 1000, 1000), (10, 1001, 1000), "endpoints come to 10010000, over the limit of 10000000"),
     ] {
         let mut cluster = Cluster::new();
@@ -41,10 +41,9 @@ fn notices_are_few_and_short() {
     let notices = cluster.notices("web");
     assert!(notices.len() == 1 && notices[0].len() < 1100 && notices[0].contains("forwarding"), "{notices:?}");
 
-    let keys = Vec::from_iter((0..500).map(|n| format!("unknown-{n}")));
-    cluster.apply([web(annotated(&Vec::from_iter(keys.iter().map(|key| (&**key, "")))))]);
-    let notices = cluster.notices("web");
-    assert_eq!((notices.len(), &*notices[99]), (100, "MoreWarnings: 401 more warnings are left out"));
+    let mut notices = vec![cluster.plan("web").notices[0].clone(); 500];
+    crate::plan::limits::bound(&mut notices);
+    assert_eq!((notices.len(), &*notices[99].message), (100, "401 more warnings are left out"));
 }
 
 #[test]

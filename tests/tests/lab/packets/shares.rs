@@ -11,6 +11,7 @@ fn nobody_takes_the_whole_flow_table() {
         lookups_give_way_and_streams_do_not,
         a_client_that_fills_the_table_shuts_out_only_itself,
         a_service_that_fills_the_table_shuts_out_only_itself,
+        the_last_free_record_is_not_taken_from_a_handshake,
         forged_syns_evict_a_proven_clients_handshake_last,
     ];
 }
@@ -100,6 +101,17 @@ fn a_service_that_fills_the_table_shuts_out_only_itself(scene: &mut Scene) {
         }
         assert_alive(scene, &flows);
     }
+}
+
+fn the_last_free_record_is_not_taken_from_a_handshake(scene: &mut Scene) {
+    if !scene.tcp() || !is_plain(scene) {
+        return;
+    }
+    let newest = from_address(0).start(scene);
+    scene.stop_the_clock_for(600);
+    fill(scene, from_port);
+    (1..5).for_each(|number| drop(from_address(number).establish(scene)));
+    newest[1].check(scene, &newest[1].packet(scene).flagged(SYN | ACK));
 }
 
 fn forged_syns_evict_a_proven_clients_handshake_last(scene: &mut Scene) {

@@ -6,12 +6,13 @@ use super::{AtomicBool, AtomicU64, Duration, SeqCst, StopOnDrop, setting, thread
 
 const FLOWS: usize = 2048;
 
-/// Lookups of two exchanges each, on new sockets.
+/// Lookups of two exchanges each, on new sockets. Only the bystanders are promised answers.
 fn flood(from: &Host, dns: &Service) {
     from.run(|| {
         for burst in 0..FLOWS / 8 {
-            for client in [(); 8].map(|()| from.udp(dns.vip(Family::BOTH[burst % 2]))) {
-                assert_eq!(client.ask(), client.ask());
+            let dial = from.dial(dns.vip(Family::BOTH[burst % 2])).timeout(Duration::from_millis(100));
+            for client in [(); 8].map(|()| dial.open(Protocol::Udp)) {
+                drop((client.try_ask(), client.try_ask()));
             }
             // Bounds the rate.
             thread::sleep(Duration::from_millis(2));

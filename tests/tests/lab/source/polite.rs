@@ -82,7 +82,7 @@ fn two_hundred_agents_converge_after_a_restart(api: &ApiServer) {
     api.apply(&slice("web", "web", &[2]));
     api.forget_history();
     let slices = "resource=\"endpointslices\"";
-    let from_etcd = || metric(api, "apiserver_storage_list_total", &[slices]);
+    let from_etcd = || metric(api, "apiserver_storage_list_total", &["endpointslices"]);
     let served = || metric(api, "apiserver_request_total", &[slices, "verb=\"LIST\"", "code=\"200\""]);
     let before = (from_etcd(), served());
     relay.mend();

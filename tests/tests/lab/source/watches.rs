@@ -228,8 +228,10 @@ fn a_wrong_token_or_missing_rights_name_the_remedy(api: &ApiServer) {
         let kubeconfig = Some(api.kubeconfig_for(api.address(), &token));
         let settings = Settings { node_name: "n1".into(), kubeconfig, ..Settings::default() };
         let feed = api.host().run(|| Feed::start(settings.into())).unwrap();
-        let problem = eventually("a problem", || feed.health().problem().ok_or("none"));
-        assert!(problem.contains(remedy), "{problem}");
+        eventually(remedy, || match feed.health().problem().unwrap_or_default() {
+            problem if problem.contains(remedy) => Ok(()),
+            problem => Err(problem),
+        });
     }
 }
 

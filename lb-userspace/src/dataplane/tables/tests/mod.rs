@@ -81,7 +81,9 @@ impl Node {
 
     fn contents(&self) -> Contents {
         let address = |record: &Record| SocketAddr::new(record.address.into(), record.port.number());
-        self.records().iter().map(|record| (address(record), self.members(record.external))).collect()
+        let mut plan = self.reader.plan().unwrap();
+        let mut members = |set| plan.members(set).iter().map(|cell| cell.endpoint.into()).collect();
+        self.records().iter().map(|record| (address(record), members(record.external))).collect()
     }
 
     /// Ticks until what was waiting for room has been tried again.
