@@ -57,7 +57,7 @@ reasons! {
     TooBig = 13, "too_big", "The packet exceeds the next device's MTU, and the sender was told.";
     FragmentUnmatched = 14, "fragment_unmatched", "A fragment came before the first of its datagram.";
     TunnelSource = 15, "tunnel_source", "A DSR tunnel packet did not come from a Node.";
-    TunnelBackend = 16, "tunnel_backend", "A DSR tunnel packet named no local backend of a DSR frontend.";
+    TunnelBackend = 16, "tunnel_backend", "A DSR tunnel packet was not for a DSR frontend with a backend on this node.";
     TunnelMalformed = 17, "tunnel_malformed", "A DSR tunnel packet held nothing that could be balanced.";
     SecondChanceMiss = 18, "second_chance_miss", "A copy of a DSR packet came looking for a flow that is elsewhere.";
     RewriteFailed = 19, "rewrite_failed", "The kernel could not change the packet, for lack of memory or room.";

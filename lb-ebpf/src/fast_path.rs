@@ -184,7 +184,7 @@ fn syn_in_xdp(packet: &Packet) -> Decision {
         frontend.address == tuple.dst
             && !frontend.is_cluster_ip()
             && frontend.affinity == 0
-            && !frontend.uses(FrontendFlags::DSR | FrontendFlags::EJECTION)
+            && !frontend.uses(FrontendFlags::DSR)
     });
     Err(if plain && !table::is_moving() { Hint::likely_new(id) } else { UNDECIDED })
 }

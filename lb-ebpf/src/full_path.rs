@@ -218,6 +218,7 @@ fn open_at_once<H: Hook>(hook: H, it: &mut Scratch) -> Result<bool, Stop> {
     if !H::IS_XDP || it.arrival.hint.frontend().is_none() {
         return Ok(false);
     }
+    it.pick.flags |= PickFlags::TENTATIVE;
     if balance(hook, it).is_ok() {
         let it = it.afresh();
         match open::open(&it.arrival, &it.packet, &it.pick, &mut it.flow, &mut it.opening) {
@@ -257,7 +258,7 @@ fn balance<H: Hook>(hook: H, it: &mut Scratch) -> Result<(), Stop> {
     let chosen = if H::IS_INGRESS && arrival.came(Via::TUNNEL) {
         receive::accept_named_backend(arrival, packet, pick, flow)
     } else {
-        choose(arrival, packet, pick, flow)
+        pick.frontend.ok_or(Stop::PASS).and_then(|_| path::choose(arrival, packet, pick, flow))
     };
     match chosen {
         Err(Stop::SECOND_CHANCE) if H::IS_INGRESS => {
@@ -293,14 +294,6 @@ fn may_be_balanced<H: Hook>(hook: H, arrival: &Arrival, packet: &Packet) -> bool
         }
         Context::Tc(_) | Context::Xdp(_) => !arrival.came(Via::OTHER_HOST) && !is_for_host_only(&packet.tuple.dst),
     }
-}
-
-#[inline(always)]
-fn choose(arrival: &Arrival, packet: &Packet, pick: &mut Pick, flow: &mut Flow) -> Result<(), Stop> {
-    pick.frontend.ok_or(Stop::PASS)?;
-    path::ask_for_backend(arrival, packet, pick)?;
-    path::pick_for_packet(pick)?;
-    path::choose_path(arrival, packet, pick, flow)
 }
 
 /// Records the new flow, or else follows the one that another CPU has just opened.

@@ -1,6 +1,9 @@
 //! Counters, drop samples and debug logs.
 
-use aya_log_ebpf::info;
+use aya_log_ebpf::{
+    info,
+    macro_support::{Level, level_enabled},
+};
 use lb_common::{
     internal::protocol::Direction,
     observe::{DropEvent, Hook as Place, Reason, Totals},
@@ -70,12 +73,19 @@ fn bytes(address: Addr) -> [u8; 16] {
     bytemuck::must_cast(address)
 }
 
+#[inline(always)]
+pub fn opened(service: Service, from: &Tuple, to: &Tuple) {
+    if service != Service::NONE {
+        count(|totals| &mut totals.flows_opened);
+        connection(service);
+    }
+    if level_enabled(Level::Info) {
+        report_opened(from, to);
+    }
+}
+
 global! {
-    pub fn report_opened(service: Service, from: &Tuple, to: &Tuple) -> () {
-        if service != Service::NONE {
-            count(|totals| &mut totals.flows_opened);
-            connection(service);
-        }
+    fn report_opened(from: &Tuple, to: &Tuple) -> () {
         info!(
             (),
             "flow from [{:i}]:{} goes to [{:i}]:{}",

@@ -57,6 +57,8 @@ bitflags! {
         const RETRY = 1 << 18;
         /// Keep `backend`, and reach it from another source port.
         const NEW_PORT = 1 << 19;
+        /// The packet may have a flow after all. Fail, and leave nothing behind, if the first choice is ejected.
+        const TENTATIVE = 1 << 20;
     }
 }
 
@@ -128,6 +130,9 @@ global! {
 global! {
     fn pick_unless_ejected(pick: &mut Pick) -> Option<Member> {
         let first = backend_set::set_pick_by_weight(pick.set, pick.hash)?;
+        if pick.has(PickFlags::TENTATIVE) {
+            return (!ejection::is_ejected(first.endpoint()?, Service(pick.frontend()?.service))).then_some(first);
+        }
         if pick_is_usable(first, pick) {
             return Some(first);
         }

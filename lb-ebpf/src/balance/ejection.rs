@@ -20,6 +20,11 @@ fn key(backend: &Endpoint, service: Service) -> HealthKey {
     HealthKey { backend: Endpoint::new(backend.address, backend.port), service: service.0 }
 }
 
+#[inline(always)]
+pub fn is_ejected(backend: &Endpoint, service: Service) -> bool {
+    maps::value(maps::HEALTH.get_ptr_mut(key(backend, service))).is_some_and(|health| health.trial_at != 0)
+}
+
 /// Whether a new connection may go to the backend. If it can, it takes up a trial that is due.
 ///
 /// A trial that is long overdue shows that no client can run one, and the backend must not stay out for good.

@@ -105,7 +105,7 @@ global! {
         let (handle, record) = (flow.handle, flow.handle.record().ok_or(TABLE_FULL)?);
         let claim = || table::claim(handle, &packet.tuple);
         let Err(clash) = handle.table().publish(record, Holder::Program, flow.word, claim) else {
-            report::report_opened(flow.service, &packet.tuple, &flow.to);
+            report::opened(flow.service, &packet.tuple, &flow.to);
             return Ok(Opened::Ready);
         };
         table::flow_abandon(handle);

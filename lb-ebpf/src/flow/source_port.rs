@@ -128,22 +128,35 @@ fn snat_port(live: &Live, position: u32) -> u32 {
 /// Ends the search with a port in `flow`, and the reply's tuple claimed. False if every port is in use.
 #[inline(always)]
 pub fn port_claim(arrival: &Arrival, packet: &Packet, flow: &mut Flow, search: &mut PortSearch) -> bool {
-    let found = port_try(0, arrival, packet, flow, search) || port_search(arrival, packet, flow, search);
+    // The first port is nearly always free, and the record has it already.
+    let is_plain = !arrival.is_trace() && !table::is_moving() && is_usable(0, flow, search);
+    let found = (is_plain && table::flow_claim_once(flow.handle.reply(), &search.reply).is_ok())
+        || port_search(arrival, packet, flow, search);
     flow.to.ports = search.reply.ports.reversed();
     found
 }
 
 global! {
     fn port_search(arrival: &Arrival, packet: &Packet, flow: &Flow, search: &mut PortSearch) -> bool {
-        (1..TRIES).any(|attempt| {
+        (0..TRIES).any(|attempt| {
             port_advance(attempt, search);
             port_try(attempt, arrival, packet, flow, search)
         })
     }
 }
 
+/// Zero means that there is no port to offer, unless it is the client's own.
+#[inline(always)]
+fn is_usable(attempt: u32, flow: &Flow, search: &PortSearch) -> bool {
+    let port = search.reply.ports.dst();
+    (attempt == 0 && !flow.is_routed_here()) || (port != Port(0) && !geneve::is_tunnel_port(port))
+}
+
 global! {
     fn port_advance(attempt: u32, search: &mut PortSearch) -> () {
+        if attempt == 0 {
+            return;
+        }
         if attempt == WIDEN_FROM {
             search.range = match search.range {
                 Range::Spare => Range::Whole,
@@ -158,9 +171,8 @@ global! {
 
 global! {
     fn port_try(attempt: u32, arrival: &Arrival, packet: &Packet, flow: &Flow, search: &PortSearch) -> bool {
-        let (reply, port) = (&search.reply, search.reply.ports.dst());
-        // Zero means that there is no port to offer, unless it is the client's own.
-        if (attempt > 0 || flow.is_routed_here()) && (port == Port(0) || geneve::is_tunnel_port(port)) {
+        let reply = &search.reply;
+        if !is_usable(attempt, flow, search) {
             return false;
         }
         if arrival.is_trace() {

@@ -40,39 +40,50 @@ fn is_direct_return(pick: &Pick) -> bool {
 }
 
 global! {
-    /// Fills in the question for `pick.frontend`, if the packet can open a flow to it.
-    pub fn ask_for_backend(arrival: &Arrival, packet: &Packet, pick: &mut Pick) -> Result<(), Stop> {
-        let (frontend, source) = (pick.frontend().ok_or(Stop::PASS)?, &packet.tuple.src);
-        // With no cluster CIDRs, whatever comes from a pod's device is taken to be the pod's own.
-        let is_pods = || arrival.on(DeviceFlags::POD) && !maps::policy_has(PolicyFlags::cluster_cidrs(packet.family().is_v6()));
-        if arrival.came(Via::HOST) || is_pods() || address_is(source, AddressFlags::POD) {
-            pick.flags |= PickFlags::INTERNAL;
-        } else if frontend.uses(FrontendFlags::DSR)
-            && arrival.on(DeviceFlags::OUTSIDE)
-            && !address_is(source, AddressFlags::NODE)
-        {
-            pick.algorithm = Algorithm::Maglev;
+    /// Gives a packet to `pick.frontend` a backend and a path. It is one function, since each call costs a new flow 2%.
+    pub fn choose(arrival: &Arrival, packet: &Packet, pick: &mut Pick, flow: &mut Flow) -> Result<(), Stop> {
+        ask_for_backend(arrival, packet, pick)?;
+        if !pick.has(PickFlags::NEW_PORT) {
+            pick_backend(pick)?;
         }
-        if !packet.opens() {
-            mid_flow(packet, frontend, pick)?;
-        }
-        pick.client = *source;
-        pick.hash = match pick.algorithm {
-            Algorithm::Maglev => backend_set::maglev_hash(frontend, &packet.tuple),
-            Algorithm::Random => {
-                let salt = if pick.has(PickFlags::RETRY) { arrival.now as u32 } else { 0 };
-                Hash::tuple(!param!(seed), &packet.tuple).with(packet.sequence, salt).with(0, 0).0
-            }
-        };
-        let has_handshake = match packet.protocol {
-            Protocol::Tcp => true,
-            Protocol::Udp => false,
-        };
-        if frontend.uses(FrontendFlags::EJECTION) && has_handshake && !is_direct_return(pick) {
-            pick.flags |= PickFlags::MAY_TRY;
-        }
-        Ok(())
+        choose_path(arrival, packet, pick, flow)
     }
+}
+
+/// Fills in the question for `pick.frontend`, if the packet can open a flow to it.
+#[inline(always)]
+fn ask_for_backend(arrival: &Arrival, packet: &Packet, pick: &mut Pick) -> Result<(), Stop> {
+    let (frontend, source) = (pick.frontend().ok_or(Stop::PASS)?, &packet.tuple.src);
+    // With no cluster CIDRs, whatever comes from a pod's device is taken to be the pod's own.
+    let is_pods =
+        || arrival.on(DeviceFlags::POD) && !maps::policy_has(PolicyFlags::cluster_cidrs(packet.family().is_v6()));
+    if arrival.came(Via::HOST) || is_pods() || address_is(source, AddressFlags::POD) {
+        pick.flags |= PickFlags::INTERNAL;
+    } else if frontend.uses(FrontendFlags::DSR)
+        && arrival.on(DeviceFlags::OUTSIDE)
+        && !address_is(source, AddressFlags::NODE)
+    {
+        pick.algorithm = Algorithm::Maglev;
+    }
+    if !packet.opens() {
+        mid_flow(packet, frontend, pick)?;
+    }
+    pick.client = *source;
+    pick.hash = match pick.algorithm {
+        Algorithm::Maglev => backend_set::maglev_hash(frontend, &packet.tuple),
+        Algorithm::Random => {
+            let salt = if pick.has(PickFlags::RETRY) { arrival.now as u32 } else { 0 };
+            Hash::tuple(!param!(seed), &packet.tuple).with(packet.sequence, salt).with(0, 0).0
+        }
+    };
+    let has_handshake = match packet.protocol {
+        Protocol::Tcp => true,
+        Protocol::Udp => false,
+    };
+    if frontend.uses(FrontendFlags::EJECTION) && has_handshake && !is_direct_return(pick) {
+        pick.flags |= PickFlags::MAY_TRY;
+    }
+    Ok(())
 }
 
 /// For a packet to a frontend that has no flow and cannot open one.
@@ -92,41 +103,33 @@ fn mid_flow(packet: &Packet, frontend: &Frontend, pick: &Pick) -> Result<(), Sto
     }
 }
 
-global! {
-    /// [`pick_backend`], unless the flow only needs another source port.
-    pub fn pick_for_packet(pick: &mut Pick) -> Result<(), Stop> {
-        if pick.has(PickFlags::NEW_PORT) { Ok(()) } else { pick_backend(pick) }
+/// Points `flow` at the backend that was picked. An SNAT path is provisional until it is routed.
+#[inline(always)]
+fn choose_path(arrival: &Arrival, packet: &Packet, pick: &Pick, flow: &mut Flow) -> Result<(), Stop> {
+    let (tuple, backend, live) = (&packet.tuple, &pick.backend, maps::live().ok_or(Stop::PASS)?);
+    // A Service must not be a way into the tunnel, with a Node's address.
+    if geneve::is_tunnel_port(backend.port)
+        && tuple.kind.protocol() == UDP
+        && live.tunnel_open.get() != 0
+        && address_is(&backend.address, AddressFlags::NODE | AddressFlags::LOCAL)
+    {
+        return Err(Stop::drop(Reason::TunnelSource));
     }
-}
-
-global! {
-    /// Points `flow` at the backend that was picked. An SNAT path is provisional until it is routed.
-    pub fn choose_path(arrival: &Arrival, packet: &Packet, pick: &Pick, flow: &mut Flow) -> Result<(), Stop> {
-        let (tuple, backend, live) = (&packet.tuple, &pick.backend, maps::live().ok_or(Stop::PASS)?);
-        // A Service must not be a way into the tunnel, with a Node's address.
-        if geneve::is_tunnel_port(backend.port)
-            && tuple.kind.protocol() == UDP
-            && live.tunnel_open.get() != 0
-            && address_is(&backend.address, AddressFlags::NODE | AddressFlags::LOCAL)
-        {
-            return Err(Stop::drop(Reason::TunnelSource));
-        }
-        let mut flags = FlowFlags::empty();
-        flags.set(FlowFlags::EJECTION, pick.has(PickFlags::MAY_TRY));
-        flags.set(FlowFlags::CLAMP_MSS, is_direct_return(pick));
-        let node = pick.member.filter(|_| is_direct_return(pick) && live.primary(tuple.kind.v6()) != Addr([0; 4]));
-        let (path, source) = if arrival.on(DeviceFlags::POD) && backend.address == tuple.src && !arrival.came(Via::HOST) {
-            (Path::HAIRPIN, &tuple.dst)
-        } else if is_direct_return(pick) && backend_set::is_local(backend) {
-            (Path::DNAT, &tuple.src)
-        } else if let Some(node) = node.and_then(|member| member.node(pick.set)) {
-            (Path::DSR, node)
-        } else {
-            (translating_path(arrival, pick, &mut flags)?, &tuple.src)
-        };
-        set_path(flow, packet, pick, path, source, flags);
-        Ok(())
-    }
+    let mut flags = FlowFlags::empty();
+    flags.set(FlowFlags::EJECTION, pick.has(PickFlags::MAY_TRY));
+    flags.set(FlowFlags::CLAMP_MSS, is_direct_return(pick));
+    let node = pick.member.filter(|_| is_direct_return(pick) && live.primary(tuple.kind.v6()) != Addr([0; 4]));
+    let (path, source) = if arrival.on(DeviceFlags::POD) && backend.address == tuple.src && !arrival.came(Via::HOST) {
+        (Path::HAIRPIN, &tuple.dst)
+    } else if is_direct_return(pick) && backend_set::is_local(backend) {
+        (Path::DNAT, &tuple.src)
+    } else if let Some(node) = node.and_then(|member| member.node(pick.set)) {
+        (Path::DSR, node)
+    } else {
+        (translating_path(arrival, pick, &mut flags)?, &tuple.src)
+    };
+    set_path(flow, packet, pick, path, source, flags);
+    Ok(())
 }
 
 /// Who is to translate a flow, and whether its source too.
