@@ -273,6 +273,7 @@ pub fn advance(flow: &Flow, flags: TcpFlags, now: u64) -> bool {
     match track_advance(flow.handle, flow.word, flags, now) {
         Advance::LostRace => return false,
         Advance::LeftOpen => _ = cache::cache_forget(flow.handle),
+        Advance::Established => _ = proven::proven_note(flow.handle),
         Advance::Done => {}
     }
     true
@@ -282,12 +283,14 @@ enum Advance {
     Done,
     /// The flow was [`State::OPEN`], and now is not.
     LeftOpen,
+    Established,
     LostRace,
 }
 
 outcome!(Advance, |advance| advance as u32, |raw| match raw {
     0 => Advance::Done,
     1 => Advance::LeftOpen,
+    2 => Advance::Established,
     _ => Advance::LostRace,
 });
 
@@ -304,7 +307,7 @@ global! {
             return Advance::LostRace;
         }
         if next.state() == State::OPEN && !word.state().has(State::ESTABLISHED) {
-            proven::proven_note(handle);
+            return Advance::Established;
         }
         if word.state() == State::OPEN && next.state() != State::OPEN { Advance::LeftOpen } else { Advance::Done }
     }

@@ -77,7 +77,10 @@ fn lookups_give_way_and_streams_do_not(scene: &mut Scene) {
     assert_alive(scene, &streams);
 
     scene.protocol = lb_tests::Protocol::Tcp;
-    let connections = Vec::from_iter((0..200).map(|number| from_port(number).establish(scene)));
+    let mut connections = Vec::from_iter((0..100).map(|number| from_port(number).establish(scene)));
+    // The last few are safe while they are fresh, from a client that holds most of the table.
+    scene.age(1);
+    connections.extend((100..200).map(|number| from_port(number).establish(scene)));
     assert_alive(scene, &connections);
 }
 
