@@ -8,6 +8,7 @@ pub mod open;
 mod proven;
 mod share;
 pub mod source_port;
+mod staleness;
 pub mod table;
 pub mod track;
 

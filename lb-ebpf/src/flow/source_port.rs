@@ -14,9 +14,8 @@ use lb_common::{
 };
 
 use super::{
-    Flow, Handle,
-    allocate::Staleness,
-    cache,
+    Flow, Handle, cache,
+    staleness::Staleness,
     table::{self, Clash},
 };
 use crate::{

@@ -13,7 +13,7 @@ use lb_common::{
     tuple::Tuple,
 };
 
-use super::{Flow, cache};
+use super::{Flow, cache, staleness::Staleness};
 use crate::{kernel::maps, report::Service};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -276,25 +276,20 @@ global! {
 }
 
 global! {
-    /// A flow in the tuple's bucket that may give way.
-    fn flow_weakest_in_bucket(handle: Handle, tuple: &Tuple) -> Option<Handle> {
-        let table = handle.table();
+    /// The stalest flow in the tuple's bucket, if any may give way.
+    fn flow_stalest_in_bucket(handle: Handle, tuple: &Tuple) -> Option<Handle> {
+        let (table, now) = (handle.table(), maps::now());
         let bucket = table.bucket(Hash::tuple(table.seed(), tuple))?;
+        // The staleness above the place, so that one comparison keeps both.
+        let mut stalest = 0;
         for position in 0..BUCKET_ENTRIES {
             let entry = Entry(bucket.0[position].get());
-            let holder = table.handle(Place(entry.value()));
-            let Some(record) = holder.record().filter(|_| !entry.is_free()) else { continue };
-            if may_give_way(record, Word(record.word.get())) {
-                return Some(holder);
-            }
+            let Some(record) = table.lasting_record(Place(entry.value()).record()).filter(|_| !entry.is_free()) else { continue };
+            let staleness = Staleness::of(record, Word(record.word.get()), now);
+            stalest = stalest.max(u64::from(staleness.0) << 32 | u64::from(entry.value()));
         }
-        None
+        (Staleness((stalest >> 32) as u32) != Staleness::IN_USE).then(|| table.handle(Place(stalest as u32)))
     }
-}
-
-#[inline(always)]
-fn may_give_way(record: &Record, word: Word) -> bool {
-    !word.busy() && (record.may_give_way(word.state(), param!(hz)) || !word.live(maps::now()))
 }
 
 global! {
@@ -307,7 +302,7 @@ global! {
                 Ok(()) => return Ok(()),
                 Err(Clash::Rival(rival)) if !flow_retire_expired(rival) => return Err(Clash::Rival(rival)),
                 Err(Clash::Rival(_)) => {}
-                Err(Clash::BucketFull) => _ = flow_weakest_in_bucket(handle, tuple).map(flow_evict),
+                Err(Clash::BucketFull) => _ = flow_stalest_in_bucket(handle, tuple).map(flow_evict),
             }
         }
         Err(Clash::BucketFull)
@@ -325,7 +320,7 @@ global! {
     fn flow_evict(handle: Handle) -> bool {
         let Some(record) = handle.record() else { return false };
         let word = Word(record.word.get());
-        may_give_way(record, word) && retire(handle, word)
+        Staleness::of(record, word, maps::now()) != Staleness::IN_USE && retire(handle, word)
     }
 }
 

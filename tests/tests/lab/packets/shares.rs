@@ -122,8 +122,9 @@ fn forged_syns_evict_a_proven_clients_handshake_last(scene: &mut Scene) {
         return;
     }
     from_port(0).establish(scene);
-    let legs = from_port(1).start(scene);
+    // So many that some lie in a bucket of the index that the flood fills.
+    let handshakes = Vec::from_iter((1..=64).map(|number| from_port(number).start(scene)));
     scene.stop_the_clock_for(600);
     (1000..1000 + 4 * TOO_MANY).for_each(|number| drop(from_address(number).start(scene)));
-    legs[1].check(scene, &legs[1].packet(scene).flagged(SYN | ACK));
+    handshakes.iter().for_each(|legs| legs[1].check(scene, &legs[1].packet(scene).flagged(SYN | ACK)));
 }
