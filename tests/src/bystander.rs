@@ -1,7 +1,8 @@
 //! A small Service and its client, which must not notice what else the node is asked to do.
 
 use std::{
-    thread,
+    sync::Arc,
+    thread::{self, ScopedJoinHandle},
     time::{Duration, Instant},
 };
 
@@ -46,24 +47,36 @@ impl Bystander {
         written.elapsed()
     }
 
-    fn new_pod(&self) -> Duration {
-        let (node, prefix) = (self.lab.node(1), format!("by{}-", self.changes));
+    fn new_pod(lab: &Lab, prefix: String) -> Duration {
+        let node = lab.node(1);
         let (_far_end, made) = (node.plug_veths(&prefix, 1), Instant::now());
         node.wait_attached(&format!("{prefix}0"));
         made.elapsed()
     }
 
     /// Changes its backend and makes a pod, over and over, while `work` runs.
+    ///
+    /// Each has a thread, since making a pod waits for the kernel's lock on devices, and a change must not.
     pub fn waits_during(&mut self, work: impl FnOnce() + Send) -> Waits {
+        let (lab, call) = (&self.lab.clone(), self.changes);
         thread::scope(|scope| {
-            let (work, mut waits) = (scope.spawn(work), Waits::default());
-            while waits.samples == 0 || !work.is_finished() {
-                let (change, hooks) = (waits.change.max(self.change()), waits.hooks.max(self.new_pod()));
-                waits = Waits { change, hooks, samples: waits.samples + 1 };
-                // Bounds the rate.
-                thread::sleep(Duration::from_millis(20));
-            }
-            waits
+            let work = Arc::new(scope.spawn(work));
+            let same_work = work.clone();
+            let hooks =
+                scope.spawn(move || longest(&same_work, |number| Self::new_pod(lab, format!("by{call}.{number}-"))).0);
+            let (change, samples) = longest(&work, |_| self.change());
+            Waits { change, hooks: hooks.join().expect("new pods get their hooks"), samples }
         })
     }
+}
+
+/// The longest of the waits that there is time for during `work`, and their number.
+fn longest(work: &ScopedJoinHandle<()>, mut wait: impl FnMut(usize) -> Duration) -> (Duration, usize) {
+    let (mut longest, mut samples) = (Duration::ZERO, 0);
+    while samples == 0 || !work.is_finished() {
+        (longest, samples) = (longest.max(wait(samples)), samples + 1);
+        // Bounds the rate.
+        thread::sleep(Duration::from_millis(20));
+    }
+    (longest, samples)
 }

@@ -9,6 +9,7 @@ mod devices;
 pub(crate) mod feed;
 mod generation;
 mod growth;
+mod lookout;
 mod migration;
 mod netfilter;
 mod node;
@@ -16,17 +17,14 @@ mod report;
 mod takeover;
 
 use std::{
-    io,
-    os::fd::AsRawFd,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use jiff::Timestamp;
 use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
 use tokio::{
-    io::{Interest, unix::AsyncFd},
     signal::unix::{Signal, SignalKind, signal},
     task,
     time::{self, MissedTickBehavior},
@@ -42,6 +40,7 @@ use self::{
     feed::Feed,
     generation::{Loaded, Loading, Plans},
     growth::Growth,
+    lookout::Lookout,
     netfilter::Netfilter,
     node::Node,
     report::Report,
@@ -53,7 +52,7 @@ use crate::{
         self,
         pins::{PinDir, Turn},
     },
-    host::{Watcher, sockets},
+    host::{Changes, sockets},
     inspect,
     serve::Serve,
 };
@@ -64,9 +63,6 @@ const REFRESH: Duration = Duration::from_secs(1);
 /// A lingering agent exits once no other has been seen for this long, so that a rolled-back upgrade restarts it.
 const ABANDONED: Duration = Duration::from_secs(10);
 
-/// An overrun shows as an error on the socket, perhaps with nothing to read.
-const WATCHER_EVENTS: Interest = Interest::READABLE.add(Interest::ERROR);
-
 /// Runs until it is stopped by a signal or replaced by a newer agent. Either way the datapath stays.
 pub async fn run(settings: Arc<Settings>, reloads: Reloads) -> Result<()> {
     let mut stop = Stop([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
@@ -75,8 +71,8 @@ pub async fn run(settings: Arc<Settings>, reloads: Reloads) -> Result<()> {
     let serving = PinDir::open(&settings.pin_dir).is_ok_and(|pins| pins.current().is_some());
     let feed = if serving { Feed::resume(settings.clone()) } else { Feed::start(settings.clone()) }?;
     let (pins, presence) = PinDir::create(&settings.pin_dir)?;
-    let watcher = Watcher::start().context("cannot read the node's devices")?;
-    dataplane::preflight::ownership(&pins, watcher.view())?;
+    let lookout = Lookout::start()?;
+    dataplane::preflight::ownership(&pins, lookout.view())?;
 
     let serve = Serve::start(&settings)?;
     let health = feed.health();
@@ -84,9 +80,10 @@ pub async fn run(settings: Arc<Settings>, reloads: Reloads) -> Result<()> {
     serve.watch_config(reloads.validity());
     serve.add_collector(Box::new(inspect::Metrics::new(pins.clone())));
 
-    let mut agent = Agent::new(settings.clone(), pins.clone(), feed, watcher, serve.clone())?;
+    let mut agent = Agent::new(settings.clone(), pins.clone(), feed, lookout, serve.clone())?;
     let ending = agent.run(reloads, &mut stop).await;
     let linger = agent.settings.linger;
+    agent.finish_device_task();
     // The locks go first, since closing the ports takes a moment.
     drop((agent, presence));
     serve.retire();
@@ -146,7 +143,7 @@ struct Agent {
     gave_way: bool,
     feed: Feed,
     serve: Serve,
-    watcher: AsyncFd<Watcher>,
+    lookout: Lookout,
     node: Node,
     devices: Devices,
     netfilter: Netfilter,
@@ -173,9 +170,9 @@ struct Agent {
 }
 
 impl Agent {
-    fn new(settings: Arc<Settings>, pins: PinDir, feed: Feed, watcher: Watcher, serve: Serve) -> Result<Self> {
+    fn new(settings: Arc<Settings>, pins: PinDir, feed: Feed, lookout: Lookout, serve: Serve) -> Result<Self> {
         let mut announcer = Announcer::new(settings.clone()).with_roster(feed.roster());
-        announcer.set_host(watcher.view());
+        announcer.set_host(lookout.view());
         Ok(Self {
             announcer,
             listed: None,
@@ -185,8 +182,7 @@ impl Agent {
             devices: Devices::new(&pins)?,
             netfilter: Netfilter::start(&settings.node_name)?,
             report: Report::new(&serve),
-            // SAFETY: a watcher owns its socket, and keeps that same one until it is dropped.
-            watcher: unsafe { AsyncFd::register_with_interest(watcher, WATCHER_EVENTS) }.map_err(io::Error::from)?,
+            lookout,
             plans: None,
             backlog: Backlog::default(),
             preparation: None,
@@ -211,12 +207,12 @@ impl Agent {
             tokio::select! {
                 () = stop.wait() => return Ok(Ending::Stopped),
                 batch = self.feed.next() => self.on_batch(batch),
-                () = readable(&self.watcher) => self.on_host_event(),
+                changes = self.lookout.next() => self.on_host_changes(changes?),
                 news = self.netfilter.next() => self.on_netfilter(news?),
                 settings = reloads.next() => self.on_settings(settings)?,
                 (tried, loaded) = Loading::finished(&mut self.loading) => self.on_loaded(&tried, loaded)?,
                 () = task::yield_now(), if !self.backlog.is_empty() => self.write_slice(),
-                () = task::yield_now(), if self.devices.has_work() && self.turn.is_mine() => self.hook_devices(),
+                () = self.devices.task_ended() => self.finish_device_task(),
                 _ = ticks.tick() => {
                     if self.is_replaced()? {
                         return Ok(Ending::Replaced);
@@ -226,6 +222,7 @@ impl Agent {
                 }
             }
             self.take_over()?;
+            self.start_device_task();
         }
     }
 
@@ -233,18 +230,12 @@ impl Agent {
         self.active.iter_mut().chain(&mut self.next)
     }
 
-    fn on_host_event(&mut self) {
-        let changes = match self.watcher.get_mut().poll() {
-            Ok(changes) => changes,
-            Err(error) => {
-                return self.report.warn("netlink", Some(format!("cannot follow the node's devices: {error}")));
-            }
-        };
-        self.report.warn("netlink", None);
+    fn on_host_changes(&mut self, changes: Changes) {
+        self.report.warn("netlink", self.lookout.problem());
         if changes.view {
-            self.node.end_stranded_connections(self.watcher.get_ref().view());
+            self.node.end_stranded_connections(self.lookout.view());
             self.follow_host();
-            self.announcer.set_host(self.watcher.get_ref().view());
+            self.announcer.set_host(self.lookout.view());
         }
         if changes.next_hops {
             self.generations().for_each(|loaded| loaded.datapath.routes_changed());
@@ -253,16 +244,11 @@ impl Agent {
 
     /// Brings the host's facts and the devices' hooks in line with the view.
     fn follow_host(&mut self) {
-        let host = self.node.survey(
-            self.watcher.get_ref().view(),
-            &self.settings,
-            self.netfilter.xdp_work(),
-            &mut self.report,
-        );
+        let host = self.node.survey(self.lookout.view(), &self.settings, self.netfilter.xdp_work(), &mut self.report);
         // A pod that has just appeared is the most urgent part.
         if self.turn.is_mine() {
             self.devices.follow(&host.devices);
-            self.hook_devices();
+            self.start_device_task();
         }
         self.serve.set_node_port_addresses(&host.facts.node_port_addresses);
         self.generations().for_each(|loaded| loaded.set_host(&host));
@@ -272,12 +258,15 @@ impl Agent {
         self.report.touch();
     }
 
-    /// Does a slice of the attaching and detaching that is due.
-    fn hook_devices(&mut self) {
-        match self.active.as_mut().or(self.next.as_mut()) {
-            Some(loaded) => self.devices.work(&mut loaded.datapath),
-            None => self.devices.postpone(),
+    fn start_device_task(&mut self) {
+        if let Some(loaded) = self.active.as_mut().or(self.next.as_mut()).filter(|_| self.turn.is_mine()) {
+            self.devices.start_task(&mut loaded.datapath);
         }
+    }
+
+    /// Blocks if the task has not ended.
+    fn finish_device_task(&mut self) {
+        self.devices.finish_task(self.active.as_mut().or(self.next.as_mut()).map(|loaded| &mut loaded.datapath));
         self.report.warn("the order of TC programs", self.devices.overtaken());
         self.report.touch();
     }
@@ -302,7 +291,6 @@ impl Agent {
     }
 
     fn on_tick(&mut self) {
-        self.on_host_event();
         let mut notices = self.serve.tick();
         if self.last_refresh.elapsed() >= REFRESH {
             self.last_refresh = Instant::now();
@@ -371,13 +359,5 @@ impl Agent {
             )
         });
         self.report.warn("udp sockets", problem);
-    }
-}
-
-async fn readable(watcher: &AsyncFd<impl AsRawFd>) {
-    match watcher.ready(WATCHER_EVENTS).await {
-        // The caller reads until the socket is empty.
-        Ok(mut guard) => guard.clear_ready(),
-        Err(_) => std::future::pending().await,
     }
 }

@@ -97,7 +97,7 @@ impl Agent {
             devices: self.devices.status(),
             announcements: self.announcer.status(),
             netfilter: self.netfilter_status(),
-            netlink_overruns: self.watcher.get_ref().overruns(),
+            netlink_overruns: self.lookout.overruns(),
             warnings: self.report.warnings.values().cloned().collect(),
             ..self.report.draft.clone()
         };

@@ -7,6 +7,7 @@ use tracing::{info, warn};
 
 use super::{
     Agent,
+    devices::NewPods,
     generation::{Loaded, Loading},
 };
 use crate::{config::Settings, dataplane::pins::Lock, host::sockets, status::AgentStatus};
@@ -49,7 +50,7 @@ impl Agent {
             }
             Err(error) => return Err(error),
         };
-        let view = self.watcher.get_ref().view();
+        let view = self.lookout.view();
         loaded.set_host(&self.node.survey(view, &self.settings, self.netfilter.xdp_work(), &mut self.report));
         if let Some(plans) = &self.plans {
             loaded.catch_up(plans);
@@ -99,16 +100,11 @@ impl Agent {
             self.next = None;
             return self.load_if_outdated();
         }
-        self.switch(generations)
+        if self.devices.may_move() { self.switch(generations) } else { Ok(()) }
     }
 
     fn switch(&mut self, generations: Lock) -> Result<()> {
-        let host = self.node.survey(
-            self.watcher.get_ref().view(),
-            &self.settings,
-            self.netfilter.xdp_work(),
-            &mut self.report,
-        );
+        let host = self.node.survey(self.lookout.view(), &self.settings, self.netfilter.xdp_work(), &mut self.report);
         self.netfilter.set_host(&host.facts);
         // No packet may meet the generation before it knows who goes through netfilter.
         self.steer();
@@ -117,7 +113,9 @@ impl Agent {
         next.generation.mark_used()?;
         self.devices.describe(&host.devices, &mut next.datapath);
         next.datapath.before_attach();
-        self.devices.move_to(next.generation.path(), &host.devices, &mut next.datapath)?;
+        // An agent turns ready with every pod attached. One that is ready has other Services' changes to get on with.
+        let pods = if self.active.is_some() { NewPods::Later } else { NewPods::Now };
+        self.devices.move_to(next.generation.path(), &host.devices, pods, &mut next.datapath)?;
         self.devices.hook_sockets(&next)?;
         self.pins.set_current(&next.generation).context("cannot record the new generation")?;
         drop(generations);
@@ -157,6 +155,7 @@ impl Agent {
     pub(super) fn is_replaced(&mut self) -> Result<bool> {
         if self.turn.is_mine() && self.turn.has_successor() && !self.is_moving_flows() {
             info!("a newer agent is ready, and gets the hooks");
+            self.finish_device_task();
             self.netfilter.let_go();
             self.turn.give_way();
             self.gave_way = true;

@@ -21,9 +21,9 @@ use self::{
     scanner::{Outcome, Request, Scanned, Scanner},
     surveyor::Surveyor,
     sweeps::Unsynced,
-    upkeep::Drain,
+    upkeep::{Drain, readable},
 };
-use super::{Agent, readable};
+use super::Agent;
 use crate::{
     dataplane::{HostFacts, Steering},
     host::{XdpWork, objections::Objections},

@@ -6,16 +6,18 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use tokio::io::unix::AsyncFd;
+use tokio::io::{Interest, unix::AsyncFd};
 use tracing::info;
 
 use super::scanner::Request;
 use crate::{
-    agent::{Agent, WATCHER_EVENTS},
+    agent::Agent,
     dataplane::Steering,
     netfilter::{self, Table, Written},
 };
 
+/// An overrun shows as an error on the table's socket, perhaps with nothing to read.
+const TABLE_EVENTS: Interest = Interest::READABLE.add(Interest::ERROR);
 /// How soon a write that failed is tried again.
 const RETRY: Duration = Duration::from_secs(1);
 /// Between repairs, so that a program which keeps flushing the table cannot take all of the agent's time.
@@ -70,7 +72,7 @@ impl Agent {
             return Ok(None);
         }
         // SAFETY: a table owns the socket that it watches by, and keeps that same one until it is dropped.
-        let table = unsafe { AsyncFd::register_with_interest(Table::adopt(tags)?, WATCHER_EVENTS) };
+        let table = unsafe { AsyncFd::register_with_interest(Table::adopt(tags)?, TABLE_EVENTS) };
         Ok(Some(table.map_err(io::Error::from)?))
     }
 
@@ -158,5 +160,13 @@ impl Agent {
         };
         let problem = removal.err().map(|error| format!("the nftables table stays, though unneeded: {error:#}"));
         self.report.warn("removing the nftables table", problem);
+    }
+}
+
+pub(super) async fn readable(table: &AsyncFd<Table>) {
+    match table.ready(TABLE_EVENTS).await {
+        // The caller reads until the socket is empty.
+        Ok(mut guard) => guard.clear_ready(),
+        Err(_) => std::future::pending().await,
     }
 }

@@ -187,6 +187,11 @@ impl Hooks {
         link::ensure(&pin, &programs.xdp, is_attached, create)
     }
 
+    /// Returns once nobody else holds the kernel's lock on all devices. Kernels differ in which question takes it.
+    pub(crate) fn await_lock(&mut self) {
+        drop((self.device(LOOPBACK_INDEX), bpf::tcx_query(LOOPBACK_INDEX, BPF_TCX_INGRESS)));
+    }
+
     /// Asked afresh, since the kernel announces no change of XDP program made through a link.
     fn device(&mut self, index: u32) -> io::Result<LinkMessage> {
         let mut request = LinkMessage::default();

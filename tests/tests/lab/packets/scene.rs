@@ -9,10 +9,13 @@ use std::{
 
 use lb_common::{
     flow::{State, Word},
+    hash::Hash,
+    index::Entry,
     internal::transition::BRIEF_SECONDS,
     memory::{FirstFragment, FragmentKey},
     shared::Shared64,
     table::{Place, Table},
+    tuple,
 };
 use lb_tests::{Dual, Family, Protocol, testbed::*, wait_until};
 use lb_userspace::{
@@ -202,6 +205,14 @@ impl Scene {
             let touched = &self.table.record(flow.id).unwrap().touched;
             touched.set(touched.get().wrapping_add(seconds * self.bed.reader.params().hz));
         }
+    }
+
+    /// Whether the index has no place left for this request.
+    pub fn has_full_bucket(&self, from: SocketAddr, to: SocketAddr) -> bool {
+        let kind = tuple::Kind::new(from.is_ipv6(), if self.tcp() { tuple::TCP } else { tuple::UDP });
+        let request = tuple::Tuple::new(from.into(), to.into(), kind);
+        let bucket = self.table.bucket(Hash::tuple(self.table.seed(), &request)).unwrap();
+        bucket.0.iter().all(|slot| !Entry(slot.get()).is_free())
     }
 
     /// As a few seconds would.

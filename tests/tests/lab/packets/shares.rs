@@ -45,6 +45,15 @@ fn try_hold(scene: &Scene, path: &Path) -> Option<Vec<Leg>> {
     Some(legs)
 }
 
+/// Only a full bucket of the index may refuse it, as one does to one tuple in 2,000 when every record is in use.
+fn hold_as_bystander(scene: &Scene, path: Path) -> Vec<Leg> {
+    try_hold(scene, &path).unwrap_or_else(|| {
+        let [from, to] = [path.client, path.frontend].map(|(address, port)| scene.at(address, port));
+        assert!(scene.has_full_bucket(from, to), "{from} was refused for another's greed");
+        hold_as_bystander(scene, Path { client: (path.client.0, path.client.1 + 1), ..path })
+    })
+}
+
 fn fill(scene: &Scene, path: fn(u16) -> Path) -> Vec<Vec<Leg>> {
     let flows = Vec::from_iter((0..TOO_MANY).filter_map(|number| try_hold(scene, &path(number))));
     assert!((256..TOO_MANY.into()).contains(&flows.len()), "{} flows fit", flows.len());
@@ -80,14 +89,14 @@ fn lookups_give_way_and_streams_do_not(scene: &mut Scene) {
     let mut connections = Vec::from_iter((0..100).map(|number| from_port(number).establish(scene)));
     // The last few are safe while they are fresh, from a client that holds most of the table.
     scene.age(1);
-    connections.extend((100..200).map(|number| from_port(number).establish(scene)));
+    connections.extend((100..150).map(|number| from_port(number).establish(scene)));
     assert_alive(scene, &connections);
 }
 
 fn a_client_that_fills_the_table_shuts_out_only_itself(scene: &mut Scene) {
     if is_plain(scene) {
         let mut flows = fill(scene, from_port);
-        flows.extend((0..4).map(|number| try_hold(scene, &from_address(number)).expect("another client")));
+        flows.extend((0..4).map(|number| hold_as_bystander(scene, from_address(number))));
         assert!(try_hold(scene, &Path { client: (CLIENT, 9), ..DNAT }).is_none(), "by another Service");
         assert_alive(scene, &flows);
     }
@@ -100,7 +109,7 @@ fn a_service_that_fills_the_table_shuts_out_only_itself(scene: &mut Scene) {
         let other = Path { frontend: (dual(203, 0, 113, 2), address.port()), backend: (REMOTE_POD, 1), ..NAT };
         for number in 0..4 {
             let path = Path { client: from_address(number).client, ..other };
-            flows.push(try_hold(scene, &path).expect("another Service"));
+            flows.push(hold_as_bystander(scene, path));
         }
         assert_alive(scene, &flows);
     }

@@ -102,8 +102,9 @@ fn a_bystander_loses_nothing_beside_hostile_neighbours() {
             }
         });
     });
-    load.finish();
     show(&format!("soak, hostile neighbours: {rounds} rounds, {} connections held by one; {waits:.0?}", held.len()));
+    show(&format!("soak, hostile neighbours: refused {:?}", n1.counters().all_drops()));
+    load.finish();
     // The suite shares its machine with other tests, so only the long form is timed.
     let longest = Duration::from_millis(setting("LONGEST_WAIT_MS", PATIENCE.as_millis() as u64));
     assert!(waits.change < longest, "the bystander waited longer than {longest:?}");
