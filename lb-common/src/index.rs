@@ -73,7 +73,13 @@ impl Bucket {
     /// Puts the entry in the first free place. False when the bucket is full.
     #[inline(always)]
     pub fn insert(&self, entry: Entry) -> bool {
-        for slot in &self.0 {
+        self.insert_within(entry, BUCKET_ENTRIES)
+    }
+
+    /// As [`Self::insert`], in the first `places` only.
+    #[inline(always)]
+    pub(crate) fn insert_within(&self, entry: Entry, places: usize) -> bool {
+        for slot in self.0.iter().take(places) {
             let old = Entry(slot.get());
             if old.is_free() && slot.replace(old.0, entry.0) {
                 return true;

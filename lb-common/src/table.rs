@@ -9,7 +9,7 @@
 use crate::{
     flow::{Record, State, Traits, Upper, Word},
     hash::Hash,
-    index::{Bucket, Entry},
+    index::{BUCKET_ENTRIES, Bucket, Entry},
     shared::fence,
     tuple::{Addr, Kind, Ports, Tuple},
 };
@@ -149,10 +149,17 @@ pub trait Table {
     /// Indexes a side, already filled with `tuple`, unless another record has that tuple.
     #[inline(always)]
     fn claim(&self, place: Place, tuple: &Tuple) -> Claim {
+        self.claim_within(place, tuple, BUCKET_ENTRIES)
+    }
+
+    /// As [`Self::claim`], in the first `places` of the bucket only.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn claim_within(&self, place: Place, tuple: &Tuple, places: usize) -> Claim {
         let hash = Hash::tuple(self.seed(), tuple);
         let entry = Entry::new(hash, place.0);
         let Some(bucket) = self.bucket(hash) else { return Claim::BucketFull };
-        let inserted = bucket.insert(entry);
+        let inserted = bucket.insert_within(entry, places);
         match self.search(hash, tuple, |other, _| other.record() != place.record()) {
             Some(rival) => {
                 bucket.remove(place.0);

@@ -2,6 +2,8 @@
 
 use anyhow::Result;
 
+use crate::cargo::build_release;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// The TCP connections to hold throughout.
@@ -30,6 +32,8 @@ enum Path {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    // Its waits are timed, so it runs the agent as it ships.
+    let agent = build_release()?;
     let settings = [
         ("CONNECTIONS", args.connections),
         ("KILLS", args.kills),
@@ -37,7 +41,8 @@ pub fn run(args: &Args) -> Result<()> {
         ("ROUNDS", args.rounds),
         ("LONGEST_WAIT_MS", 250),
     ];
-    let variables = settings.map(|(name, value)| (format!("FAIRLEAD_SOAK_{name}"), value.to_string()));
+    let mut variables = Vec::from(settings.map(|(name, value)| (format!("FAIRLEAD_SOAK_{name}"), value.to_string())));
+    variables.push(("FAIRLEAD_BIN".into(), agent.to_string_lossy().into_owned()));
     let test = match args.path {
         Path::Direct => "churn_on_the_direct_path",
         Path::Netfilter => "churn_through_netfilter",

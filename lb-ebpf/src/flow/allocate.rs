@@ -37,7 +37,7 @@ struct Stalest {
 #[repr(C)]
 pub struct Allocator {
     stalest: Stalest,
-    tally: Tally,
+    pub tally: Tally,
     /// How many of the records seen may give way.
     rivals: u32,
     /// The part that is being searched. What follows lasts from packet to packet.

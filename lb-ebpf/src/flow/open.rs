@@ -12,9 +12,10 @@ use lb_common::{
 };
 
 use super::{
-    Flow,
+    Flow, Handle,
     allocate::{Allocator, allocate},
     proven,
+    share::{self, Tally},
     source_port::{self, PortSearch},
     table::{self, Clash},
 };
@@ -62,8 +63,7 @@ pub fn open(
         let Some(handle) =
             recordable.then(|| allocate(arrival, flow, request, reply, &mut opening.allocator)).flatten()
         else {
-            // The Maglev table carries a DSR flow that has no record.
-            return if flow.path() == Path::DSR { Ok(Opened::Ready) } else { Err(TABLE_FULL) };
+            return without_record(flow);
         };
         flow.handle = handle;
         open_fill(arrival, packet, pick, flow, reply);
@@ -72,7 +72,17 @@ pub fn open(
         flow.handle.record().inspect(|record| record.release(State::FREE, 0));
         return Err(NO_PORT);
     }
-    if arrival.is_trace() { Ok(Opened::Ready) } else { open_publish(packet, flow) }
+    if arrival.is_trace() {
+        return Ok(Opened::Ready);
+    }
+    open_publish(arrival, packet, flow, &mut opening.allocator.tally).or_else(|_| without_record(flow))
+}
+
+/// The Maglev table carries a DSR flow that the flow table has no room for.
+#[inline(always)]
+fn without_record(flow: &mut Flow) -> Result<Opened, Stop> {
+    flow.handle = Handle::unrecorded(Direction::Request);
+    if flow.path() == Path::DSR { Ok(Opened::Ready) } else { Err(TABLE_FULL) }
 }
 
 global! {
@@ -101,9 +111,14 @@ global! {
 }
 
 global! {
-    fn open_publish(packet: &Packet, flow: &Flow) -> Result<Opened, Stop> {
+    fn open_publish(arrival: &Arrival, packet: &Packet, flow: &Flow, tally: &mut Tally) -> Result<Opened, Stop> {
         let (handle, record) = (flow.handle, flow.handle.record().ok_or(TABLE_FULL)?);
-        let claim = || table::claim(handle, &packet.tuple);
+        let claim = || match table::claim(handle, &packet.tuple) {
+            Err(Clash::BucketFull) if share::share_admits_to_reserve(arrival.now, &packet.tuple, flow, tally) => {
+                table::flow_claim_reserve(handle, &packet.tuple)
+            }
+            outcome => outcome,
+        };
         let Err(clash) = handle.table().publish(record, Holder::Program, flow.word, claim) else {
             report::opened(flow.service, &packet.tuple, &flow.to);
             return Ok(Opened::Ready);

@@ -1,7 +1,8 @@
 //! Who may use which part of the flow table.
 //!
-//! The table's end is a reserve for when the rest is full, and is closed to a client or Service that holds more than its
-//! share. Counting shares would cost every flow a shared write, so they are estimated from a sample, and only then.
+//! The table's end, and the last place in each bucket of its index, are a reserve for when the rest is full. It is closed to
+//! a client or Service that holds more than its share. Counting shares would cost every flow a shared write, so they are
+//! estimated from a sample, and only then.
 
 use core::ops::Range;
 

@@ -264,14 +264,26 @@ outcome!(
     }
 );
 
+#[inline(always)]
+fn claim_within(handle: Handle, tuple: &Tuple, places: usize) -> Result<(), Clash> {
+    match handle.table().claim_within(handle.place(), tuple, places) {
+        Claim::Won => Ok(()),
+        Claim::BucketFull => Err(Clash::BucketFull),
+        Claim::Taken(rival) => Err(Clash::Rival(handle.table().handle(rival))),
+    }
+}
+
 global! {
     /// As [`claim`], but it neither looks in the other table nor makes room.
     pub fn flow_claim_once(handle: Handle, tuple: &Tuple) -> Result<(), Clash> {
-        match handle.table().claim(handle.place(), tuple) {
-            Claim::Won => Ok(()),
-            Claim::BucketFull => Err(Clash::BucketFull),
-            Claim::Taken(rival) => Err(Clash::Rival(handle.table().handle(rival))),
-        }
+        claim_within(handle, tuple, BUCKET_ENTRIES - 1)
+    }
+}
+
+global! {
+    /// For a request that [`claim`] found no place for. A bucket's last place belongs to the table's reserve.
+    pub fn flow_claim_reserve(handle: Handle, tuple: &Tuple) -> Result<(), Clash> {
+        claim_within(handle, tuple, BUCKET_ENTRIES)
     }
 }
 

@@ -7,7 +7,6 @@ use lb_common::{
         lookup::FrontendId,
         policy::PolicyFlags,
         protocol::{Direction, Protocol},
-        transition::BRIEF_SECONDS,
     },
     observe::{Hook as Place, Reason},
     table::Table,
@@ -328,12 +327,8 @@ fn next_word(record: &Record, word: Word, direction: Direction, flags: TcpFlags,
     if state == word.state() && word.deadline() >= now + u64::from(limit) {
         return None;
     }
-    let renewed = word.renewed(state, now, limit);
-    // So near that a stream soon has to renew it, which shows that it is one.
-    let soon = now + u64::from(limit + BRIEF_SECONDS * param!(hz));
-    Some(if record.is_brief(now as u32, param!(hz)) && soon < renewed.deadline() {
-        word.with(state, soon)
-    } else {
-        renewed
-    })
+    // A lookup gets no slack, so each of its packets comes here. That keeps it from looking stale while it waits for an
+    // answer, and shows when it has become a stream.
+    let is_lookup = record.is_brief(now as u32, param!(hz));
+    Some(if is_lookup { word.with(state, now + u64::from(limit)) } else { word.renewed(state, now, limit) })
 }

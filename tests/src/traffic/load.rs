@@ -24,6 +24,14 @@ pub struct Load {
     thread: Option<JoinHandle<()>>,
 }
 
+/// How a [`Load`]'s new connections end.
+#[derive(Clone, Copy)]
+pub enum Ending {
+    ServerCloses,
+    /// This leaves no TIME_WAIT for a later connection to run into, once a full flow table has forgotten the port.
+    Reset,
+}
+
 #[derive(Default)]
 struct Shared {
     stop: AtomicBool,
@@ -39,6 +47,11 @@ struct Path {
 impl Load {
     #[track_caller]
     pub fn start<'a>(paths: impl IntoIterator<Item = (&'a Host, SocketAddr)>) -> Self {
+        Self::ending_with(Ending::ServerCloses, paths)
+    }
+
+    #[track_caller]
+    pub fn ending_with<'a>(ending: Ending, paths: impl IntoIterator<Item = (&'a Host, SocketAddr)>) -> Self {
         let open = |(from, to): (&Host, SocketAddr)| {
             let held = [from.tcp(to), from.udp(to)].map(|client| {
                 let speaker = client.next_speaker();
@@ -52,7 +65,7 @@ impl Load {
         let thread = thread::spawn(move || {
             while !state.stop.load(SeqCst) {
                 for path in &paths {
-                    path.from.run(|| path.exercise());
+                    path.from.run(|| path.exercise(ending));
                     thread::sleep(PAUSE);
                 }
                 state.rounds.fetch_add(1, SeqCst);
@@ -88,14 +101,20 @@ impl Drop for Load {
 }
 
 impl Path {
-    fn exercise(&self) {
+    fn exercise(&self, ending: Ending) {
         for (client, speaker) in &self.held {
             assert_eq!(client.next_speaker(), *speaker, "a flow from {} to {} has moved", self.from.name(), self.to);
         }
         self.from.ask(Protocol::Udp, self.to);
         let fresh = self.from.tcp(self.to);
         assert_eq!(retransmissions(&fresh), 0, "a handshake from {} to {} lost a packet", self.from.name(), self.to);
-        fresh.finish();
+        match ending {
+            Ending::ServerCloses => drop(fresh.finish()),
+            Ending::Reset => {
+                fresh.ask();
+                fresh.reset();
+            }
+        }
     }
 }
 

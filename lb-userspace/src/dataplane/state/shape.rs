@@ -26,8 +26,8 @@ impl Shape {
     /// The buckets of a new table that `established` flows are to move into.
     ///
     /// Layout 2 pays for half of its details with a smaller index: 5.3 entries of a bucket's 16 when it is full, not 4.
-    /// A flow whose bucket is full finds no place, which even then is one in 7,000, and at half of that load one in 30
-    /// million. A move must lose none, so a table that starts fuller keeps the larger index.
+    /// A flow that is moved into a full bucket finds no place, which even then is one in 7,000, and at half of that load
+    /// one in 30 million. A move must lose none, so a table that starts fuller keeps the larger index.
     pub fn buckets(self, established: u32) -> u32 {
         if self.layout == 1 || established > self.flows / 2 {
             buckets_for(self.flows)

@@ -10,7 +10,7 @@ use std::{
 use lb_common::{
     flow::{State, Word},
     hash::Hash,
-    index::Entry,
+    index::Bucket,
     internal::transition::BRIEF_SECONDS,
     memory::{FirstFragment, FragmentKey},
     shared::Shared64,
@@ -207,12 +207,17 @@ impl Scene {
         }
     }
 
-    /// Whether the index has no place left for this request.
-    pub fn has_full_bucket(&self, from: SocketAddr, to: SocketAddr) -> bool {
+    /// The tick of each flow's last news.
+    pub fn last_news(&self) -> Vec<u32> {
+        self.table.flows(0).map(|flow| self.table.record(flow.id).unwrap().touched.get()).collect()
+    }
+
+    /// Where in the index a request belongs.
+    pub fn bucket_of(&self, from: (Dual<IpAddr>, u16), to: (Dual<IpAddr>, u16)) -> *const Bucket {
+        let [from, to] = [from, to].map(|(address, port)| self.at(address, port));
         let kind = tuple::Kind::new(from.is_ipv6(), if self.tcp() { tuple::TCP } else { tuple::UDP });
         let request = tuple::Tuple::new(from.into(), to.into(), kind);
-        let bucket = self.table.bucket(Hash::tuple(self.table.seed(), &request)).unwrap();
-        bucket.0.iter().all(|slot| !Entry(slot.get()).is_free())
+        self.table.bucket(Hash::tuple(self.table.seed(), &request)).unwrap()
     }
 
     /// As a few seconds would.

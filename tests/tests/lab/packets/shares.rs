@@ -9,7 +9,9 @@ fn nobody_takes_the_whole_flow_table() {
     tell![
         a_full_table_refuses_only_newcomers,
         lookups_give_way_and_streams_do_not,
+        a_lookup_that_asks_again_is_fresh,
         a_client_that_fills_the_table_shuts_out_only_itself,
+        a_client_that_fills_a_bucket_shuts_out_only_itself,
         a_service_that_fills_the_table_shuts_out_only_itself,
         the_last_free_record_is_not_taken_from_a_handshake,
         forged_syns_evict_a_proven_clients_handshake_last,
@@ -43,15 +45,6 @@ fn try_hold(scene: &Scene, path: &Path) -> Option<Vec<Leg>> {
         scene.make_streams();
     }
     Some(legs)
-}
-
-/// Only a full bucket of the index may refuse it, as one does to one tuple in 2,000 when every record is in use.
-fn hold_as_bystander(scene: &Scene, path: Path) -> Vec<Leg> {
-    try_hold(scene, &path).unwrap_or_else(|| {
-        let [from, to] = [path.client, path.frontend].map(|(address, port)| scene.at(address, port));
-        assert!(scene.has_full_bucket(from, to), "{from} was refused for another's greed");
-        hold_as_bystander(scene, Path { client: (path.client.0, path.client.1 + 1), ..path })
-    })
 }
 
 fn fill(scene: &Scene, path: fn(u16) -> Path) -> Vec<Vec<Leg>> {
@@ -93,13 +86,42 @@ fn lookups_give_way_and_streams_do_not(scene: &mut Scene) {
     assert_alive(scene, &connections);
 }
 
+/// Or it could give way as the stalest, with its second answer still to come.
+fn a_lookup_that_asks_again_is_fresh(scene: &mut Scene) {
+    if !scene.tcp() && is_plain(scene) {
+        let lookup = [from_port(0).establish(scene)];
+        scene.age(1);
+        let before = scene.last_news();
+        assert_alive(scene, &lookup);
+        assert_ne!(scene.last_news(), before);
+    }
+}
+
 fn a_client_that_fills_the_table_shuts_out_only_itself(scene: &mut Scene) {
     if is_plain(scene) {
         let mut flows = fill(scene, from_port);
-        flows.extend((0..4).map(|number| hold_as_bystander(scene, from_address(number))));
+        flows.extend((0..4).map(|number| try_hold(scene, &from_address(number)).expect("another client")));
         assert!(try_hold(scene, &Path { client: (CLIENT, 9), ..DNAT }).is_none(), "by another Service");
         assert_alive(scene, &flows);
     }
+}
+
+fn a_client_that_fills_a_bucket_shuts_out_only_itself(scene: &mut Scene) {
+    if !is_plain(scene) {
+        return;
+    }
+    let bucket = |path: &Path| scene.bucket_of(path.client, path.frontend);
+    let bystander = from_address(0);
+    let (rivals, others): (Vec<_>, Vec<_>) =
+        (0..10_000).map(from_port).partition(|it| bucket(it) == bucket(&bystander));
+    let mut flows = Vec::from_iter(others.iter().take(200).filter_map(|path| try_hold(scene, path)));
+    let held = Vec::from_iter(rivals.iter().take(20).filter_map(|path| try_hold(scene, path)));
+    assert!((1..16).contains(&held.len()), "{} flows in one bucket", held.len());
+    flows.push(try_hold(scene, &bystander).expect("another client"));
+    // DSR needs no place either.
+    let tunnelled = (10_000..20_000).map(|port| Path { client: (CLIENT, port), seen_as: (CLIENT, port), ..DSR_IN });
+    tunnelled.filter(|it| bucket(it) == bucket(&bystander)).take(1).for_each(|path| drop(path.establish(scene)));
+    assert_alive(scene, &[flows, held].concat());
 }
 
 fn a_service_that_fills_the_table_shuts_out_only_itself(scene: &mut Scene) {
@@ -109,7 +131,7 @@ fn a_service_that_fills_the_table_shuts_out_only_itself(scene: &mut Scene) {
         let other = Path { frontend: (dual(203, 0, 113, 2), address.port()), backend: (REMOTE_POD, 1), ..NAT };
         for number in 0..4 {
             let path = Path { client: from_address(number).client, ..other };
-            flows.push(hold_as_bystander(scene, path));
+            flows.push(try_hold(scene, &path).expect("another Service"));
         }
         assert_alive(scene, &flows);
     }

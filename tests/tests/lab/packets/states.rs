@@ -290,10 +290,11 @@ fn from_port(number: u16) -> Path {
 
 fn only_the_newcomer_is_refused_a_port(scene: &mut Scene) {
     scene.bed.edit_host(|host| host.snat_ports = vec![2000..=2031, 3000..=3015, 4000..=4014, 5000..=5000]);
-    let flows: Vec<_> = (1..=64).map(|port| from_port(port).establish(scene)).collect();
+    // A lookup would give its port up.
+    let flows: Vec<_> =
+        (1..=64).map(|port| from_port(port).establish(scene)).inspect(|_| scene.make_streams()).collect();
     let ports: BTreeSet<_> = flows.iter().map(|legs| legs[0].after.0.port()).collect();
     assert!(ports.into_iter().eq(scene.bed.facts.snat_ports.iter().cloned().flatten()));
-    scene.make_streams();
     scene.age(30);
     let newcomer = scene.opening(scene.at(CLIENT, FIRST_PORT + 65), scene.at(NODE, 30_080));
     assert_eq!(scene.arrive(&ETH0, &newcomer), dropped(Reason::PortsExhausted));

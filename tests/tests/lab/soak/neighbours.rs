@@ -77,7 +77,7 @@ fn a_bystander_loses_nothing_beside_hostile_neighbours() {
     let direct = &lab.service("direct").tcp(80).annotation("fairlead.dev/forwarding", "dsr").backends(pods).submit();
     (0..40).flat_map(|number| rolling(number, 0).objects("n2")).for_each(|object| lab.put(&object));
     let mut bystander = Bystander::new(lab);
-    let load = Load::start(Family::BOTH.map(|family| (lab.client(), quiet.vip(family))));
+    let load = Load::ending_with(Ending::Reset, Family::BOTH.map(|family| (lab.client(), quiet.vip(family))));
 
     let mut held = Vec::new();
     let neighbours: [Box<dyn FnMut(u32) + Send>; 5] = [
