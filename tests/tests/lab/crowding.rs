@@ -1,6 +1,6 @@
 //! Many Services, clients and pods on one agent, and other programs on its hooks.
 
-use std::{os::unix::process::CommandExt, time::Duration};
+use std::{collections::BTreeSet, fs, os::unix::process::CommandExt, thread, time::Duration};
 
 use aya::programs::{LinkOrder, SchedClassifier, TcAttachType, tc::TcAttachOptions};
 use lb_tests::{
@@ -59,6 +59,34 @@ fn health_ports_and_their_idle_clients_leave_the_agent_its_descriptors() {
     assert_eq!((n1.get(HEALTH, "/livez").status, status(&services[0], V4)), (200, Some(200)));
     assert_eq!(n1.pod("new").ask(Tcp, services[0].cluster_ip(V4)).name, "a");
     assert!(!n1.agent().log().contains("Too many open files"));
+}
+
+/// Each TCX hook that comes or goes waits for an RCU grace period, with the kernel's lock on all devices (RTNL) held.
+#[test]
+fn the_loop_does_not_wait_for_the_kernel_while_pods_come_and_go() {
+    let lab = Lab::builder().build();
+    let (n1, pid) = (lab.node(1), lab.node(1).agent().pid());
+    let mut waiters = BTreeSet::new();
+    thread::scope(|scope| {
+        let pods = scope.spawn(|| {
+            let far_end = n1.plug_veths("crowd", 20);
+            n1.wait_attached("crowd19");
+            drop(far_end);
+            wait_until("the pods' hooks to go", || !n1.status()["devices"].to_string().contains("crowd"));
+        });
+        while !pods.is_finished() {
+            for task in fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten() {
+                let sleeps_in = fs::read_to_string(task.path().join("wchan")).unwrap_or_default();
+                if ["rcu", "rtnl", "tcx"].iter().any(|word| sleeps_in.contains(word)) {
+                    waiters.insert((task.file_name(), sleeps_in));
+                }
+            }
+            // Bounds the rate.
+            thread::sleep(Duration::from_millis(2));
+        }
+    });
+    assert!(!waiters.is_empty(), "no thread was seen to wait: this test needs TCX and /proc/PID/wchan");
+    assert!(waiters.iter().all(|(thread, _)| *thread != *pid.to_string()), "the loop is thread {pid}: {waiters:?}");
 }
 
 #[test]
