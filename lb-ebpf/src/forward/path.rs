@@ -40,7 +40,7 @@ fn is_direct_return(pick: &Pick) -> bool {
 }
 
 global! {
-    /// Gives a packet to `pick.frontend` a backend and a path. It is one function, since each call costs a new flow 2%.
+    /// Gives a packet to `pick.frontend` a backend and a path. It is one function, to spare a new flow some calls.
     pub fn choose(arrival: &Arrival, packet: &Packet, pick: &mut Pick, flow: &mut Flow) -> Result<(), Stop> {
         ask_for_backend(arrival, packet, pick)?;
         if !pick.has(PickFlags::NEW_PORT) {

@@ -7,7 +7,7 @@ use tracing::{info, warn};
 
 use super::{
     Agent,
-    devices::NewPods,
+    devices::PodChanges,
     generation::{Loaded, Loading},
 };
 use crate::{config::Settings, dataplane::pins::Lock, host::sockets, status::AgentStatus};
@@ -114,7 +114,7 @@ impl Agent {
         self.devices.describe(&host.devices, &mut next.datapath);
         next.datapath.before_attach();
         // An agent turns ready with every pod attached. One that is ready has other Services' changes to get on with.
-        let pods = if self.active.is_some() { NewPods::Later } else { NewPods::Now };
+        let pods = if self.active.is_some() { PodChanges::Later } else { PodChanges::Now };
         self.devices.move_to(next.generation.path(), &host.devices, pods, &mut next.datapath)?;
         self.devices.hook_sockets(&next)?;
         self.pins.set_current(&next.generation).context("cannot record the new generation")?;

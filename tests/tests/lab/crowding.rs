@@ -61,7 +61,7 @@ fn health_ports_and_their_idle_clients_leave_the_agent_its_descriptors() {
     assert!(!n1.agent().log().contains("Too many open files"));
 }
 
-/// Each TCX hook that comes or goes waits for an RCU grace period, with the kernel's lock on all devices (RTNL) held.
+/// Each TCX hook that goes waits for an RCU grace period, with the kernel's lock on all devices (RTNL) held.
 #[test]
 fn the_loop_does_not_wait_for_the_kernel_while_pods_come_and_go() {
     let lab = Lab::builder().build();

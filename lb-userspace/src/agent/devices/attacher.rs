@@ -1,6 +1,6 @@
 //! The work on devices that takes the kernel's lock on all of them (RTNL), and so runs beside the agent's loop.
 //!
-//! Each TCX hook that comes or goes holds that lock for an RCU grace period. A namespace that ends with a hundred veths
+//! Each TCX hook that goes holds that lock for an RCU grace period. A namespace that ends with a hundred veths
 //! holds it for seconds.
 
 use std::{

@@ -3,7 +3,7 @@
 mod attacher;
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     path::Path,
     sync::Arc,
     time::{Duration, Instant},
@@ -56,9 +56,9 @@ enum Work {
     JustEnded,
 }
 
-/// Whether [`Devices::move_to`] itself attaches to the pods that have no hooks yet.
+/// Whether [`Devices::move_to`] itself deals with the pods that have come or gone, or leaves them to tasks.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum NewPods {
+pub(super) enum PodChanges {
     Now,
     Later,
 }
@@ -178,7 +178,7 @@ impl Devices {
         &mut self,
         generation: &Path,
         wanted: &Wanted,
-        pods: NewPods,
+        pods: PodChanges,
         datapath: &mut Datapath,
     ) -> Result<()> {
         let programs = Arc::new(Programs::open(generation)?);
@@ -186,10 +186,12 @@ impl Devices {
         let hooked = self.hooks.devices()?;
         // Devices that are no longer wanted go first: their programs know nothing of this generation's tables.
         let known = hooked.iter().copied().chain(datapath.devices()).chain(self.attached.keys().copied());
-        let gone = known.filter(|index| *index != LOOPBACK && !wanted.contains_key(index)).map(Task::Detach);
-        let is_due = |it: &&Device| pods == NewPods::Now || it.role != Role::Pod || hooked.contains(&it.link.index);
+        let was_pod = |index: &u32| self.attached.get(index).is_some_and(|known| known.device.role == Role::Pod);
+        let gone = known.filter(|index| *index != LOOPBACK && !wanted.contains_key(index));
+        let gone = BTreeSet::from_iter(gone.filter(|index| pods == PodChanges::Now || !was_pod(index)));
+        let is_due = |it: &&Device| pods == PodChanges::Now || it.role != Role::Pod || hooked.contains(&it.link.index);
         let due = wanted.values().filter(is_due).cloned().map(Task::Attach);
-        for task in Vec::from_iter(gone.chain([Task::AttachLoopback]).chain(due)) {
+        for task in Vec::from_iter(gone.into_iter().map(Task::Detach).chain([Task::AttachLoopback]).chain(due)) {
             self.record(self.attacher.run(task, &programs), Some(datapath));
         }
         self.follow(wanted);
