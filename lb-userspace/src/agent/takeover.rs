@@ -112,7 +112,7 @@ impl Agent {
         next.set_host(&host);
         next.generation.mark_used()?;
         self.devices.describe(&host.devices, &mut next.datapath);
-        next.datapath.before_attach();
+        next.datapath.before_replacing(self.active.as_ref().map(|active| &active.datapath));
         // An agent turns ready with every pod attached. One that is ready has other Services' changes to get on with.
         let pods = if self.active.is_some() { PodChanges::Later } else { PodChanges::Now };
         self.devices.move_to(next.generation.path(), &host.devices, pods, &mut next.datapath)?;

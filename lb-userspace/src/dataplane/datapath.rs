@@ -321,7 +321,7 @@ impl Datapath {
     pub fn add_older_connections(&mut self, connections: &[(SocketAddr, SocketAddr)]) -> Result<()> {
         if !connections.is_empty() {
             let (table, now) = (FlowTable::open(&self.maps, flows::MAIN, self.params.seed)?, self.clock.now()?);
-            let mut writer = FlowWriter::new(&table);
+            let mut writer = FlowWriter::for_few(&table, &self.maps)?;
             let flows = connections.iter().map(|&(from, to)| Flow::foreign(from, to, now, self.params.hz));
             let added = flows.filter_map(|flow| writer.add(&flow, now)).take(table.ids().len() / 4).count();
             info!(connections = added, "SNAT keeps clear of the ports that were in use");
@@ -344,12 +344,20 @@ impl Datapath {
 
     /// To be called before the first hook moves to this generation.
     pub fn before_attach(&mut self) {
+        self.before_replacing(None);
+    }
+
+    /// As [`Self::before_attach`]. If the serving generation is `own`, this need not read through all its frontends.
+    pub(crate) fn before_replacing(&mut self, own: Option<&Self>) {
         let serving = self.serving.take();
         let serving_maps = serving.as_deref().map(|serving| Maps::of(serving).read_only());
         if let Err(error) = self.state.before_attach(&self.maps, serving_maps.as_ref()) {
             warn!("the tables keep their sizes: {error:#}");
         }
-        let numbers = serving.and_then(|serving| inherit::numbers(&serving).ok()).unwrap_or_default();
+        let numbers = match own.filter(|own| serving.as_ref() == Some(&own.generation)) {
+            Some(own) => own.services.numbers(),
+            None => serving.and_then(|serving| inherit::numbers(&serving).ok()).unwrap_or_default(),
+        };
         if let Err(error) = self.services.take_over_counters(&numbers) {
             warn!("some Services' counters may start with another's counts: {error}");
         }

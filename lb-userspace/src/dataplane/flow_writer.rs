@@ -2,13 +2,17 @@
 
 use std::ops::Range;
 
+use anyhow::Result;
 use lb_common::{
     flow::{Record, State, Word},
     internal::record::{Holder, Open},
     table::{Claim, Place, Table},
 };
 
-use super::flows::{Flow, FlowTable};
+use super::{
+    flows::{Flow, FlowTable},
+    kernel::{Maps, pinned},
+};
 
 pub struct FlowWriter<'a> {
     table: &'a FlowTable,
@@ -17,9 +21,22 @@ pub struct FlowWriter<'a> {
 
 impl<'a> FlowWriter<'a> {
     pub fn new(table: &'a FlowTable) -> Self {
-        // An agent that died while it held a record left that record's tuples claimed.
-        for id in table.ids() {
-            if let Some(record) = table.record(id).filter(|record| Word(record.word.get()).state() == State::WRITING) {
+        Self::repairing(table, table.ids())
+    }
+
+    /// For a few flows in the main table. It keeps little of the table resident, where [`Self::new`] reads all of it in.
+    pub fn for_few(table: &'a FlowTable, maps: &Maps) -> Result<Self> {
+        let mut held = Vec::new();
+        pinned::FLOW_RECORDS.windows(maps, u32::MAX, |first, records| {
+            held.extend((first..).zip(records).filter(|(_, record)| is_held(record)).map(|(id, _)| id));
+        })?;
+        Ok(Self::repairing(table, held))
+    }
+
+    /// An agent that died while it held a record left that record's tuples claimed.
+    fn repairing(table: &'a FlowTable, suspects: impl IntoIterator<Item = u32>) -> Self {
+        for id in suspects {
+            if let Some(record) = table.record(id).filter(|record| is_held(record)) {
                 unindex(table, record, id);
                 record.release(State::FREE, 0);
             }
@@ -32,6 +49,10 @@ impl<'a> FlowWriter<'a> {
         // From the far end, since DSR flows may open only in the first quarter.
         self.untried.rfind(|&id| take(self.table, id, now)).filter(|&id| place(self.table, id, flow))
     }
+}
+
+fn is_held(record: &Record) -> bool {
+    Word(record.word.get()).state() == State::WRITING
 }
 
 fn unindex(table: &FlowTable, record: &Record, id: u32) {

@@ -70,6 +70,11 @@ impl Services {
         self.shares_counters = true;
     }
 
+    /// The number of each owner's counters.
+    pub fn numbers(&self) -> FxHashMap<String, u32> {
+        self.owners.iter().map(|(owner, own)| (owner.to_string(), own.id)).collect()
+    }
+
     /// Gives each owner the number that it has in the generation before, as that is about to be replaced. Its agent may
     /// have numbered some since [`Self::inherit`]. Any other owner gets a number that it does not use, with no counts.
     pub fn take_over_counters(&mut self, theirs: &FxHashMap<String, u32>) -> io::Result<()> {

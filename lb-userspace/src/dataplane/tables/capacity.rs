@@ -30,7 +30,7 @@ impl Capacity {
     /// What plain Services take at the limits.
     pub fn initial(tables: config::Tables) -> Self {
         let (services, endpoints) = (u64::from(tables.services), u64::from(tables.endpoints));
-        Self { records: 5 * services, cells: endpoints + endpoints / 8 + 6 * services }.plus(SPARE)
+        Self { records: 4 * services, cells: endpoints + endpoints / 8 + 6 * services }.plus(SPARE)
     }
 
     /// The most that the tables grow to. It covers dual-stack LoadBalancers of four ports, and DSR.
