@@ -64,6 +64,8 @@ bitflags! {
         const DETAILED = 1 << 27;
         /// Its client has completed a handshake before, so this one is unlikely to be forged.
         const PROVEN = 1 << 28;
+        /// It is foreign, and from one of the host's own sockets rather than masqueraded.
+        const FROM_HOST = 1 << 29;
     }
 }
 

@@ -57,7 +57,8 @@ global! {
             // A backend that has left the plan may still have flows.
             (may_be_to_endpoint(tuple) || reverse_is(Direction::Reply)).then_some(Path::DNAT)
         }?;
-        *flow = Flow::new(*tuple, Traits::of(tuple.kind, path, FlowFlags::empty()), Service::NONE);
+        let flags = if arrival.came(Via::HOST) { FlowFlags::FROM_HOST } else { FlowFlags::empty() };
+        *flow = Flow::new(*tuple, Traits::of(tuple.kind, path, flags), Service::NONE);
         Some(())
     }
 }

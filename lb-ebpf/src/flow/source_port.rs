@@ -1,7 +1,7 @@
 //! Source ports: finding a new flow one that no other has towards its backend, and keeping an ended flow's taken.
 
 use lb_common::{
-    flow::{Path, State, Traits, UNANSWERED_SECONDS, Word},
+    flow::{Path, Record, State, Traits, UNANSWERED_SECONDS, Word},
     hash::Hash,
     host::{Live, PortRange},
     internal::{
@@ -196,7 +196,8 @@ global! {
         let Some(holder) = rival.record() else { return false };
         let word = Word(holder.word.get());
         let (state, staleness) = (word.state(), Staleness::of(holder, word, arrival.now).0);
-        let own = holder.mark.get() == client_mark(packet.tuple.src.low(), packet.tuple.ports) && state.lingers();
+        let own = (holder.mark.get() == client_mark(packet.tuple.src.low(), packet.tuple.ports) && state.lingers())
+            || is_from_same_udp_port(holder, packet, flow);
         let gives_way = if own {
             true
         } else if !state.closed() && !holder.is_answered_lookup(state, param!(hz)) {
@@ -215,6 +216,16 @@ global! {
         }
         evicted
     }
+}
+
+/// Whether the host has sent straight to the backend from this UDP port, which only one of its sockets can have.
+#[inline(always)]
+fn is_from_same_udp_port(holder: &Record, packet: &Packet, flow: &Flow) -> bool {
+    let request = &holder.sides[0];
+    flow.path() == Path::HOST
+        && packet.protocol.is_connectionless()
+        && Traits(holder.traits.get()).flags().contains(FlowFlags::FROM_HOST)
+        && (request.src.get(), Ports(request.ports.get()).src()) == (packet.tuple.src.low(), packet.tuple.ports.src())
 }
 
 /// What a parked flow remembers of its request: enough to know its client again.

@@ -125,15 +125,17 @@ fn the_tunnel_admits_only_nodes_and_local_members() {
         let web = dsr(lab.service("web")).backends([&member, &remote]).apply();
         let plain = lab.service("plain").udp(80).backends([&bystander]).apply();
 
-        for (round, family) in Family::BOTH.into_iter().enumerate() {
+        let elsewhere = dsr(lab.service("elsewhere")).backends([&remote]).apply();
+
+        let mut delivered = 0;
+        for family in Family::BOTH {
             let (client, vip, good) = (lab.client().ip(family), web.vip(family), member.address(family));
-            let cases: [(&Host, _, _, _, _); 7] = [
+            let cases: [(&Host, _, _, _, _); 6] = [
                 (lab.client(), vip, good, n2, Reason::TunnelSource),
                 (&remote, vip, good, n1, Reason::TunnelSource),
                 (&bystander, vip, good, n2, Reason::TunnelSource),
-                (n1, vip, bystander.address(family), n2, Reason::TunnelBackend),
-                (n1, vip, remote.address(family), n2, Reason::TunnelBackend),
-                (n1, vip, (good.ip(), 22).into(), n2, Reason::TunnelBackend),
+                (n1, elsewhere.vip(family), bystander.address(family), n2, Reason::TunnelBackend),
+                (n1, elsewhere.vip(family), remote.address(family), n2, Reason::TunnelBackend),
                 (n1, plain.vip(family), bystander.address(family), n2, Reason::TunnelBackend),
             ];
             for (from, vip, backend, dropper, reason) in cases {
@@ -142,9 +144,13 @@ fn the_tunnel_admits_only_nodes_and_local_members() {
                 let what = format!("{reason:?} for a packet from {} to {vip} naming {backend}", from.name());
                 wait_until(&what, || dropper.counters().drops(reason) == before + 1);
             }
-            send_tunnelled(n1, n2, client, vip, good);
-            wait_until("a node's packet for a member to arrive", || member.server().datagrams() > round);
-            assert_eq!([&member, &remote, &bystander].map(|pod| pod.server().datagrams()), [round + 1, 0, 0]);
+            // Whatever the tunnel names, only a backend of the Service's on this node gets the packet.
+            for named in [good, bystander.address(family), remote.address(family), (good.ip(), 22).into()] {
+                send_tunnelled(n1, n2, client, vip, named);
+                delivered += 1;
+                wait_until("a node's packet to reach the member", || member.server().datagrams() >= delivered);
+                assert_eq!([&member, &remote, &bystander].map(|pod| pod.server().datagrams()), [delivered, 0, 0]);
+            }
         }
     }
 }

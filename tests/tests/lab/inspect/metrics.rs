@@ -31,8 +31,9 @@ fn series_follow_real_traffic_and_outlive_the_agent() {
         ("fairlead_drops_total{reason=\"no_backend\"}", 1),
         ("fairlead_drops_total{reason=\"flow_table_full\"}", 0),
         ("fairlead_flows_opened_total", 1),
-        ("fairlead_table_entries{table=\"flows\"}", 1),
-        ("fairlead_table_evictable{table=\"flows\"}", 0),
+        // The host's socket has one too, which keeps SNAT off its port. Both are brief enough to be lookups.
+        ("fairlead_table_entries{table=\"flows\"}", 2),
+        ("fairlead_table_evictable{table=\"flows\"}", 2),
         ("fairlead_table_capacity{table=\"flows\"}", 20_000),
     ] {
         assert_eq!(series(&metrics, name), Some(value), "{name} in:\n{metrics}");
@@ -44,7 +45,7 @@ fn series_follow_real_traffic_and_outlive_the_agent() {
     with_ejection(&lab, &a, &b);
     let metrics = eventually("the flows to be counted again", || {
         let metrics = n1.agent().metrics();
-        if series(&metrics, "fairlead_table_entries{table=\"flows\"}") > Some(1) { Ok(metrics) } else { Err(metrics) }
+        if series(&metrics, "fairlead_table_entries{table=\"flows\"}") > Some(2) { Ok(metrics) } else { Err(metrics) }
     });
     assert_eq!(series(&metrics, "fairlead_ejected_backends{service=\"default/shaky\"}"), Some(1));
 

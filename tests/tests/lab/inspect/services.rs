@@ -85,9 +85,10 @@ fn traffic_and_table_use_are_counted_exactly() {
     // Each family has a frontend, and an entry for the rest of its address.
     assert_eq!(added[..5], [2, 2, 1, 4, 4]);
     assert!(added[5] > 0);
-    assert_has(&after[0], json!({"capacity": 20_000, "evictable": 1}));
+    // Neither has lived long enough to count as a stream.
+    assert_has(&after[0], json!({"capacity": 20_000, "evictable": 2}));
     assert_eq!(after[2]["capacity"], 50);
-    assert_says(&text_of(n1, "status", 3), "flows 2 20000 0.0%, 1 evictable");
+    assert_says(&text_of(n1, "status", 3), "flows 2 20000 0.0%, 2 evictable");
 }
 
 #[test]
