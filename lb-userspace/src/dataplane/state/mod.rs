@@ -22,7 +22,7 @@ use lb_common::{
     STATE_LAYOUT,
     express::lines_for,
     host::{Params, resize},
-    table::records_for,
+    table::{buckets_for, records_for},
     traffic::{MAX_CPUS, counts_for},
 };
 use tracing::warn;
@@ -49,7 +49,6 @@ pub(super) struct State {
     seed: u64,
     /// This generation's flow table.
     table: Shape,
-    buckets: u32,
     source: Option<Source>,
     tables: Tables,
     cpus: u32,
@@ -81,36 +80,32 @@ impl State {
             folder: folder.into(),
             seed: notes::settle(&folder.join("seed"), rand::random())?,
             table: notes::settle(&folder.join(FLOWS), wanted)?,
-            buckets: 0,
             source: None,
             tables: settings.tables,
             // The release that layout 1 goes back to has counters for every CPU.
             cpus: if wanted.layout == 1 { cpus } else { cpus.min(MAX_CPUS) },
         };
-        let established = state.choose_table(wanted, serving)?;
-        // A table that is in use has whatever index it was made with.
-        let pinned = state.is_recorded().then(|| pinned::FLOW_INDEX.capacity(&state.maps_of(state.table)).ok());
-        state.buckets = pinned.flatten().unwrap_or(state.table.buckets(established));
+        state.choose_table(wanted, serving)?;
         Ok(state)
     }
 
-    /// Settles `table` and `source`, and returns how many established flows are to move.
-    fn choose_table(&mut self, wanted: Shape, serving: Option<&Path>) -> Result<u32> {
+    /// Settles `table` and `source`.
+    fn choose_table(&mut self, wanted: Shape, serving: Option<&Path>) -> Result<()> {
         let present = self.table;
         if let Some(next) = self.unfinished(present)? {
             if next != wanted {
                 warn!("finishing the move to {next:#} first; restart the agent for {wanted:#}");
             }
             (self.table, self.source) = (next, Some(Source { table: present, resumed: true }));
-            return Ok(0);
+            return Ok(());
         }
         if present == wanted {
-            return Ok(0);
+            return Ok(());
         }
         if !self.maps_of(present).path(pinned::FLOW_RESIZE.name).exists() {
             notes::write(&self.folder.join(FLOWS), wanted)?;
             self.table = wanted;
-            return Ok(0);
+            return Ok(());
         }
         let established = serving.and_then(|serving| self.established(present, serving).ok()).unwrap_or(0);
         self.table = wanted;
@@ -120,7 +115,7 @@ impl State {
             self.table.flows = kept;
         }
         self.source = (self.table != present).then_some(Source { table: present, resumed: false });
-        Ok(established)
+        Ok(())
     }
 
     /// The table that flows have begun to move to from `present`.
@@ -184,12 +179,12 @@ impl State {
             seed: self.seed,
             cpus: self.cpus,
             flow_records: records,
-            flow_buckets: self.buckets,
+            flow_buckets: buckets_for(self.table.flows),
             express_lines: lines,
             ..recipe.params
         };
         let table_sizes = [
-            (pinned::FLOW_INDEX.name, self.buckets),
+            (pinned::FLOW_INDEX.name, buckets_for(self.table.flows)),
             (pinned::FLOW_RECORDS.name, records),
             (pinned::FLOW_UPPER.name, records),
             (pinned::FLOW_DETAILS.name, records),

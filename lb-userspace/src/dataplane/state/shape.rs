@@ -2,8 +2,6 @@
 
 use std::{fmt, num::ParseIntError, str::FromStr};
 
-use lb_common::table::buckets_for;
-
 use crate::dataplane::kernel::pinned::{self, Scope};
 
 /// Written as `512000` in layout 1, and as `512000-v2` in a later one.
@@ -21,19 +19,6 @@ impl Shape {
     /// The names of the maps that it has.
     pub fn parts(self) -> impl Iterator<Item = &'static str> {
         pinned::in_scope(Scope::Table).filter(move |part| part.version <= self.layout).map(|part| part.name)
-    }
-
-    /// The buckets of a new table that `established` flows are to move into.
-    ///
-    /// Layout 2 pays for half of its details with a smaller index: 5.3 entries of a bucket's 16 when it is full, not 4.
-    /// A flow that is moved into a full bucket finds no place, which even then is one in 7,000, and at half of that load
-    /// one in 30 million. A move must lose none, so a table that starts fuller keeps the larger index.
-    pub fn buckets(self, established: u32) -> u32 {
-        if self.layout == 1 || established > self.flows / 2 {
-            buckets_for(self.flows)
-        } else {
-            (self.flows * 3).div_ceil(8)
-        }
     }
 }
 

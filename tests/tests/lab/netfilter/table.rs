@@ -268,9 +268,11 @@ fn linux_6_1_takes_the_table_and_sweeps_conntrack() {
         n1.nft(FIREWALL);
         n1.start_agent(&[]);
         let whole = listing(n1);
-        for (repairs, damage) in (1..).zip(["flush table inet fairlead", "delete table inet fairlead"]) {
+        for damage in ["flush table inet fairlead", "delete table inet fairlead"] {
+            let before = status(n1)["repairs"].as_u64();
             n1.nft(damage);
-            wait_until("a repair", || status(n1)["repairs"] == repairs);
+            // On one CPU the news of one flush may come in two parts, and each gets a repair.
+            wait_until("a repair", || status(n1)["repairs"].as_u64() > before);
             assert_eq!(listing(n1), whole);
         }
         let flows = |family| [site.lab.client().udp(site.remote.vip(family)), n1.udp(site.remote.cluster_ip(family))];

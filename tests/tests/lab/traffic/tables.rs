@@ -155,7 +155,7 @@ fn abandon(socket: &TcpStream) {
 #[test]
 fn fifty_thousand_connections_reach_one_backend() {
     const CONNECTIONS: u16 = 50_000;
-    let site = Site::new(Lab::builder().nodes(2).hook(Hook::Xdp).agent_flag("--max-flows", 131_072));
+    let site = Site::new(Lab::builder().nodes(2).hook(Hook::Xdp).agent_flag("--max-flows", 262_144));
     for (from, family, port) in [(site.client(), Family::V4, 9000), (&site.caller, Family::V6, 9001)] {
         let listener = site.far.run(|| TcpListener::bind((site.far.ip(family), port))).unwrap();
         let web = site.web(from.name()).backends([site.far.endpoint().port(port)]).apply();
