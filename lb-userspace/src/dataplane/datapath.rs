@@ -101,9 +101,9 @@ pub struct Datapath {
 }
 
 impl Datapath {
-    /// Loads and pins the programs, with empty plan tables. Nothing is attached.
+    /// Loads and pins the programs, with empty plan tables. Nothing is attached, and the tables do not grow.
     pub fn load(settings: &Settings, dirs: Dirs) -> Result<Self> {
-        Self::load_with(settings, dirs, Capacity::default())
+        Self::load_with(settings, dirs, Capacity::fixed(settings.tables))
     }
 
     /// With plan tables as near to `capacity` as the settings allow.

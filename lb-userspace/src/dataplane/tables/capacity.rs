@@ -25,12 +25,21 @@ pub(crate) struct Capacity {
 const SPARE: Capacity = Capacity { records: 1024, cells: 65_536 };
 /// A BPF array has less than 4 GiB.
 const LARGEST: Capacity = Capacity { records: 1 << 23, cells: 1 << 27 };
+/// The members that the arena starts with for each Service. Every node pays for them, and few clusters average more.
+const USUAL_MEMBERS: u64 = 16;
 
 impl Capacity {
-    /// What plain Services take at the limits.
+    /// What plain Services of the usual size take at the limits.
     pub fn initial(tables: config::Tables) -> Self {
         let (services, endpoints) = (u64::from(tables.services), u64::from(tables.endpoints));
-        Self { records: 4 * services, cells: endpoints + endpoints / 8 + 6 * services }.plus(SPARE)
+        let members = (endpoints + endpoints / 8).min(USUAL_MEMBERS * services);
+        Self { records: 4 * services, cells: members + 6 * services }.plus(SPARE)
+    }
+
+    /// For tables that nothing will replace: what plain Services of any size take at the limits.
+    pub fn fixed(tables: config::Tables) -> Self {
+        let (services, endpoints) = (u64::from(tables.services), u64::from(tables.endpoints));
+        Self { records: 5 * services, cells: endpoints + endpoints / 8 + 6 * services }.plus(SPARE)
     }
 
     /// The most that the tables grow to. It covers dual-stack LoadBalancers of four ports, and DSR.

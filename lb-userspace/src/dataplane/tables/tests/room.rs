@@ -126,6 +126,13 @@ fn dsr_history_gives_way_to_rollouts_and_expires() {
     });
 }
 
+#[test]
+fn only_tables_that_can_grow_start_smaller_than_the_released_ones() {
+    let tables = Settings::default().tables;
+    assert_eq!(Capacity::fixed(tables).within(tables), Capacity { records: 101_024, cells: 748_036 });
+    assert_eq!(Capacity::default().within(tables), Capacity { records: 81_024, cells: 505_536 });
+}
+
 /// The arithmetic of docs/maps.md.
 #[test]
 fn the_default_limits_hold_as_many_dsr_services_as_they_name() {
