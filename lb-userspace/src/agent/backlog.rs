@@ -132,16 +132,16 @@ fn frontends(plan: &Option<Arc<ServicePlan>>) -> impl Iterator<Item = impl Parti
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use std::net::Ipv4Addr;
 
     use super::*;
     use crate::plan::{Action, Choice, FrontendKind, OwnerKind, Protocol};
 
-    const LARGE: u16 = 3000;
+    pub const LARGE: u16 = 3000;
 
     /// The change of a Service to so many ports.
-    fn change(name: impl ToString, ports: u16) -> PlanChange {
+    pub fn change(name: impl ToString, ports: u16) -> PlanChange {
         let choice =
             Arc::new(Choice { action: Action::Reject, backends: Vec::new(), refused_weight: 0, reason: "".into() });
         let frontend = |port| Frontend {

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     dataplane::Prepared,
-    plan::{PlanChange, Protocol, ServicePlan},
+    plan::{Owner, PlanChange, Protocol, ServicePlan},
 };
 
 /// How long, and for how many backends, a large change is prepared before the loop looks round.
@@ -114,7 +114,7 @@ impl Agent {
         // A backend must be in the nftables table before the programs can pick it.
         self.write_table();
         for (owner, plan) in changes {
-            self.generations().for_each(|loaded| loaded.datapath.apply_prepared(owner, plan.clone(), prepared));
+            self.generations().for_each(|loaded| loaded.apply(owner, plan.clone(), prepared));
             self.announcer.apply(owner, plan.as_deref());
         }
         self.generations().for_each(|loaded| loaded.datapath.commit());
@@ -124,9 +124,16 @@ impl Agent {
 
     /// Queues the large plans that were refused and may fit now. The datapath tries the small ones again by itself.
     pub(super) fn retry_large(&mut self) {
-        let (Some(active), Some(plans)) = (&mut self.active, &self.plans) else { return };
-        let due = active.datapath.take_due(backlog::is_large).into_iter().filter(|owner| !self.backlog.has(owner));
-        let changes: Vec<_> = due.map(|owner| (owner.clone(), plans.get(&owner).cloned())).collect();
+        let Some(active) = &mut self.active else { return };
+        let due = active.datapath.take_due(backlog::is_large);
+        self.write_again(due);
+    }
+
+    /// Queues the present plans of these owners, but for those with a newer one on its way.
+    pub(super) fn write_again(&mut self, owners: impl IntoIterator<Item = Owner>) {
+        let Some(plans) = &self.plans else { return };
+        let owners = owners.into_iter().filter(|owner| !self.backlog.has(owner));
+        let changes: Vec<_> = owners.map(|owner| (owner.clone(), plans.get(&owner).cloned())).collect();
         if !changes.is_empty() {
             self.backlog.push(Receipt { changes, trigger_times: Vec::new() }, |_| None);
         }

@@ -3,11 +3,11 @@
 use std::{path::PathBuf, sync::Arc, thread};
 
 use anyhow::{Context, Result};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::oneshot;
 use tracing::warn;
 
-use super::{migration::Migrating, node::Survey};
+use super::{backlog, migration::Migrating, node::Survey};
 use crate::{
     config::{Settings, SocketLb},
     dataplane::{
@@ -32,6 +32,16 @@ pub(super) struct Loaded {
     pub host: Option<HostFacts>,
     /// What it was filled with as it loaded.
     first_plans: Plans,
+    /// The owners whose plans it has yet to get from the backlog. It cannot serve until there are none.
+    pub awaited: FxHashSet<Owner>,
+}
+
+/// When a generation that has just loaded gets the large plans that have changed meanwhile.
+#[derive(Clone, Copy)]
+pub(super) enum LargePlans {
+    Now,
+    /// Through the backlog, since their Maglev tables would hold up the generation that is serving.
+    Later,
 }
 
 impl Loaded {
@@ -44,8 +54,8 @@ impl Loaded {
         let replaces = pins.current();
         let dirs = Dirs { state: &pins.state(), generation: generation.path(), serving: replaces.as_deref() };
         let datapath = Datapath::load_with(&settings, dirs, capacity)?;
-        let (migrating, host, first_plans) = Default::default();
-        Ok(Self { datapath, generation, replaces, cgroup, migrating, settings, host, first_plans })
+        let (migrating, host, first_plans, awaited) = Default::default();
+        Ok(Self { datapath, generation, replaces, cgroup, migrating, settings, host, first_plans, awaited })
     }
 
     /// Whether loading under `settings` would give the same programs and tables.
@@ -101,21 +111,36 @@ impl Loaded {
 
     fn fill(&mut self, host: HostFacts, plans: Plans) {
         self.datapath.set_host(&host);
-        self.catch_up(&plans);
+        self.catch_up(&plans, LargePlans::Now);
         (self.host, self.first_plans) = (Some(host), plans);
     }
 
     /// Applies whatever differs from the plans that it was loaded with.
-    pub fn catch_up(&mut self, plans: &Plans) {
-        let first = std::mem::take(&mut self.first_plans);
-        let gone = first.keys().filter(|owner| !plans.contains_key(owner));
-        let changed =
-            plans.iter().filter(|(owner, plan)| !first.get(owner).is_some_and(|first| Arc::ptr_eq(first, plan)));
-        for owner in gone.chain(changed.map(|(owner, _)| owner)) {
-            self.datapath.apply_prepared(owner, plans.get(owner).cloned(), &Prepared::default());
-        }
+    pub fn catch_up(&mut self, plans: &Plans, large: LargePlans) {
+        let (now, later) = differences(&std::mem::take(&mut self.first_plans), plans, large);
+        self.awaited.extend(later);
+        now.iter().for_each(|owner| self.apply(owner, plans.get(owner).cloned(), &Prepared::default()));
         self.datapath.commit();
     }
+
+    pub fn apply(&mut self, owner: &Owner, plan: Option<Arc<ServicePlan>>, prepared: &Prepared) {
+        self.awaited.remove(owner);
+        self.datapath.apply_prepared(owner, plan, prepared);
+    }
+}
+
+/// The owners whose plans differ: those to write now, with the ones that have gone first, and those to write later.
+fn differences(first: &Plans, plans: &Plans, large: LargePlans) -> (Vec<Owner>, Vec<Owner>) {
+    let gone = first.keys().filter(|owner| !plans.contains_key(owner));
+    let (mut now, mut later) = (Vec::from_iter(gone.cloned()), Vec::new());
+    for (owner, plan) in plans {
+        match large {
+            _ if first.get(owner).is_some_and(|first| Arc::ptr_eq(first, plan)) => {}
+            LargePlans::Later if backlog::is_large(plan) => later.push(owner.clone()),
+            LargePlans::Later | LargePlans::Now => now.push(owner.clone()),
+        }
+    }
+    (now, later)
 }
 
 /// A load on a thread of its own. The verifier and a whole plan take a while, and the serving generation must stay current
@@ -151,5 +176,31 @@ impl Loading {
         let finished = (settings.clone(), outcome.await.context("loading the programs failed").flatten());
         *slot = None;
         finished
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{
+        backlog::tests::{LARGE, change},
+        *,
+    };
+
+    #[test]
+    fn a_large_plan_that_changed_during_a_load_is_left_to_the_backlog() {
+        let plan = |(name, ports)| {
+            let (owner, plan) = change(name, ports);
+            (owner, plan.unwrap())
+        };
+        let first = Plans::from_iter([("same", LARGE), ("gone", LARGE), ("large", LARGE), ("small", 1)].map(plan));
+        let mut plans = first.clone();
+        plans.retain(|owner, _| &*owner.name != "gone");
+        plans.extend([("large", LARGE), ("small", 2)].map(plan));
+        let names = |large| {
+            <[_; 2]>::from(differences(&first, &plans, large))
+                .map(|owners| Vec::from_iter(owners.iter().map(|owner| owner.name.to_string())))
+        };
+        assert_eq!(names(LargePlans::Later), [vec!["gone", "small"], vec!["large"]]);
+        assert_eq!(names(LargePlans::Now).map(|names| names.len()), [3, 0]);
     }
 }

@@ -8,7 +8,7 @@ use tracing::{info, warn};
 use super::{
     Agent,
     devices::PodChanges,
-    generation::{Loaded, Loading},
+    generation::{LargePlans, Loaded, Loading},
 };
 use crate::{config::Settings, dataplane::pins::Lock, host::sockets, status::AgentStatus};
 
@@ -53,8 +53,9 @@ impl Agent {
         let view = self.lookout.view();
         loaded.set_host(&self.node.survey(view, &self.settings, self.netfilter.xdp_work(), &mut self.report));
         if let Some(plans) = &self.plans {
-            loaded.catch_up(plans);
+            loaded.catch_up(plans, if self.active.is_some() { LargePlans::Later } else { LargePlans::Now });
         }
+        self.write_again(loaded.awaited.iter().cloned());
         self.report.warn("growth", None);
         self.next = Some(loaded);
         self.load_if_outdated()
@@ -91,7 +92,7 @@ impl Agent {
                 return Ok(());
             }
         }
-        if !filled || !self.netfilter.has_surveyed() {
+        if !filled || !next.awaited.is_empty() || !self.netfilter.has_surveyed() {
             return Ok(());
         }
         let Some(generations) = self.pins.try_lock_generations()? else { return Ok(()) };

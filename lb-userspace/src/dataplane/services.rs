@@ -102,17 +102,15 @@ impl Services {
         // There are as many numbers as owners may be, so each gets one.
         numbers.extend(unnumbered.into_iter().filter_map(|(owner, _)| Some((owner, self.free_ids.pop_front()?))));
 
-        let mut renumbered = Vec::new();
+        let (mut renumbered, mut fresh) = (FxHashMap::default(), Vec::new());
         for (owner, id) in numbers {
-            if theirs.get(&owner.to_string()) != Some(&id) {
-                self.counters.reset(id)?;
-            }
-            if self.owners.get_mut(&owner).is_some_and(|own| std::mem::replace(&mut own.id, id) != id) {
-                renumbered.push(owner);
+            fresh.extend((theirs.get(&owner.to_string()) != Some(&id)).then_some(id));
+            if let Some(own) = self.owners.get_mut(&owner).filter(|own| own.id != id) {
+                renumbered.insert(std::mem::replace(&mut own.id, id), id);
             }
         }
-        self.rewrite(renumbered);
-        Ok(())
+        self.tables.renumber(&renumbered)?;
+        fresh.into_iter().try_for_each(|id| self.counters.reset(id))
     }
 
     fn legacy(&self, name: &str) -> Option<&Legacy> {
@@ -154,7 +152,10 @@ impl Services {
         // Backends that have gone must go even so.
         if let Some(old) = self.owners.get(owner).filter(|_| need != Need::Turn) {
             let fitted = Arc::new(within(&room_of(&old.plan), &plan));
-            if let Err(refusal) = self.write(owner, &name, fitted.clone()) {
+            // Writing it would build its Maglev tables again.
+            if fitted != old.plan
+                && let Err(refusal) = self.write(owner, &name, fitted.clone())
+            {
                 need = match self.need(owner, &fitted, &refusal) {
                     Need::Room { room, .. } => Need::Compaction { room },
                     other => other,

@@ -40,6 +40,27 @@ fn the_plans_tables_grow_under_traffic_and_what_still_does_not_fit_is_counted() 
 }
 
 #[test]
+fn a_large_service_that_keeps_changing_does_not_hold_up_larger_tables() {
+    let lab = Lab::builder().nodes(2).without_agents().build();
+    let n1 = lab.node(1);
+    n1.start_agent(&[]);
+    let first = n1.generation();
+    let large = |endpoints| Bulk { ports: 12, external_ips: 1, endpoints, forwarding: "dsr", ..Bulk::SMALL };
+    let mut pods = 200;
+    large(pods).objects("n2").iter().for_each(|object| lab.put(object));
+    wait_until("larger tables to serve", || {
+        pods = 200 + (pods + 1) % 50;
+        lab.put(&large(pods).slices("n2")[0]);
+        n1.generation() != first
+    });
+    wait_until("its last plan to be served", || {
+        let status = n1.status();
+        let tables = status["tables"].as_array().expect("tables in the status");
+        status["refused"] == 0 && tables.iter().any(|it| it["name"] == "endpoints" && it["entries"] == 12 * pods)
+    });
+}
+
+#[test]
 fn health_ports_and_their_idle_clients_leave_the_agent_its_descriptors() {
     let lab = Lab::builder().without_agents().build();
     let (n1, pod) = (lab.node(1), lab.node(1).pod("a"));

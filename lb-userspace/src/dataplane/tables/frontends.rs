@@ -1,6 +1,6 @@
 //! The table of frontends. One write to the index publishes a frontend, replaces it or removes it.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{io, net::IpAddr, sync::Arc};
 
 use lb_common::{
     hash::Hash,
@@ -141,6 +141,18 @@ impl FrontendTable {
         // With one writer, the tail of a bucket can go back to unused, which keeps a miss short.
         bucket.0.iter().rev().take_while(|slot| Entry(slot.get()).is_free()).for_each(|slot| slot.set(Entry::UNUSED.0));
         Some(self.discard(id))
+    }
+
+    /// Writes over the records, so no program may be reading them.
+    pub fn renumber(&mut self, numbers: &FxHashMap<u32, u32>) -> io::Result<()> {
+        for &id in self.ids.values() {
+            let record = &mut self.written[id as usize];
+            if let Some(&number) = numbers.get(&record.service) {
+                record.service = number;
+                self.records.write(id, &[*record])?;
+            }
+        }
+        Ok(())
     }
 
     /// From now on programs may see the drafts.

@@ -279,6 +279,11 @@ impl Tables {
         }
     }
 
+    /// Changes the numbers of counters, each from a key to its value, before any program runs on these tables.
+    pub fn renumber(&mut self, numbers: &FxHashMap<u32, u32>) -> io::Result<()> {
+        self.frontends.renumber(numbers)
+    }
+
     /// Ends the first batch of the plan.
     pub fn expose_all(&mut self) {
         self.is_exposed = true;
