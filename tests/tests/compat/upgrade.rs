@@ -16,6 +16,8 @@ use crate::Version::{self, Released, Today};
 
 /// For each client, frontend and protocol. Together they keep an agent busy for a while as it carries them over.
 const IDLE_FLOWS: usize = 4;
+/// Room for a minute of the load's closed flows. In a full table those give way, which can cost a later one a second SYN.
+const TABLE: u32 = 262_144;
 
 /// Two nodes on the released binary, with flows open on every path.
 struct Cluster {
@@ -30,7 +32,7 @@ struct Cluster {
 
 impl Cluster {
     fn new(hook: Hook) -> Self {
-        let lab = Lab::builder().nodes(2).hook(hook).without_agents().build();
+        let lab = Lab::builder().nodes(2).hook(hook).agent_flag("--max-flows", TABLE).without_agents().build();
         let (n1, n2) = (lab.node(1), lab.node(2));
         let pods = [n1.pod("a"), n1.bridged_pod("b"), n2.pod("c"), n2.bridged_pod("d")];
         let service = |name, pod: usize| lab.service(name).tcp(80).udp(80).backends([&pods[pod]]);
@@ -146,11 +148,14 @@ impl Step {
     fn interrupt(self, node: &Node, random: &mut StdRng) {
         let (generations, move_note) = (node.pin_dir().join("generations"), node.pin_dir().join("state/flows-next"));
         let written = || move_note.symlink_metadata().map(|note| note.ino()).ok();
-        let (earlier, earlier_note) = (names_in(&generations), written());
-        let new_one_has = |entry| {
-            let has = |name: &String| generations.join(name).join(entry).symlink_metadata().is_ok();
-            names_in(&generations).iter().any(|name| !earlier.contains(name) && has(name))
+        // By inode, since the number of a generation that never served can be used again.
+        let folders = || {
+            let folders = names_in(&generations).into_iter().map(|name| generations.join(name));
+            Vec::from_iter(folders.filter_map(|folder| Some((folder.metadata().ok()?.ino(), folder))))
         };
+        let (earlier, earlier_note) = (folders(), written());
+        let new_one_has =
+            |entry| folders().iter().any(|it| !earlier.contains(it) && it.1.join(entry).symlink_metadata().is_ok());
         // The steps take from microseconds to tenths of a second, so each order of magnitude is as likely.
         let (stage, has_begun, longest): (_, &dyn Fn() -> bool, _) = match random.random_range(0..5) {
             0 => ("load", &|| new_one_has("maps"), -0.5),
