@@ -31,9 +31,8 @@ const USUAL_MEMBERS: u64 = 16;
 impl Capacity {
     /// What plain Services of the usual size take at the limits.
     pub fn initial(tables: config::Tables) -> Self {
-        let (services, endpoints) = (u64::from(tables.services), u64::from(tables.endpoints));
-        let members = (endpoints + endpoints / 8).min(USUAL_MEMBERS * services);
-        Self { records: 4 * services, cells: members + 6 * services }.plus(SPARE)
+        let services = u64::from(tables.services);
+        Self { records: 4 * services, cells: (USUAL_MEMBERS + 6) * services }.plus(SPARE).min(Self::fixed(tables))
     }
 
     /// For tables that nothing will replace: what plain Services of any size take at the limits.

@@ -281,7 +281,7 @@ impl Tables {
 
     /// Changes the numbers of counters, each from a key to its value, before any program runs on these tables.
     pub fn renumber(&mut self, numbers: &FxHashMap<u32, u32>) -> io::Result<()> {
-        self.frontends.renumber(numbers)
+        if numbers.is_empty() { Ok(()) } else { self.frontends.renumber(numbers) }
     }
 
     /// Ends the first batch of the plan.
